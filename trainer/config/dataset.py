@@ -1,0 +1,34 @@
+"""How a source of images is read and prepared."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
+
+from trainer.config.section import Section
+
+
+class DatasetConfig(Section):
+    """How the images are read and prepared."""
+
+    name: str | None = None
+    """Configuration of a Hub data set."""
+    split: str | None = None
+    """Split to read; by default `train`, or the only one."""
+    revision: str | None = None
+    """Branch, tag or commit of a Hub data set."""
+    image_column: str | None = None
+    """Column that holds the images; by default found by its type."""
+    label_column: str | None = None
+    """Column that holds the classes; by default found by its type."""
+    labels: bool = True
+    """Use the classes, if the data has any, for a class-conditional model."""
+    channels: Annotated[Literal[1, 3, 4], BeforeValidator(int)] = 3
+    """Grey, colour, or colour with transparency."""
+    fit: Literal["crop", "pad", "squash"] = "crop"
+    """How an image of another shape is brought to the size."""
+    resample: Literal["lanczos", "bicubic", "bilinear"] = "lanczos"
+    """Resizing filter; all are antialiased."""
+    background: str = "white"
+    """Colour under transparency and in padding: a CSS name or #rrggbb."""
+    flip: bool = True
+    """Train on mirrored images too. Turn it off for text and digits."""

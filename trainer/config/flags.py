@@ -1,0 +1,85 @@
+"""Command-line flags made from the fields of a section, and their values read back into one."""
+
+import argparse
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from trainer.config.section import Section
+from trainer.errors import UserError
+
+S = TypeVar("S", bound=Section)
+Options = dict[str, Any]
+"""Values by dotted name, such as `{"log.every": 10}`."""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every option of a section and of the sections inside it, by dotted name."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from fields(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def choices(annotation: Any) -> list[str]:
+    if annotation is bool:
+        return ["on", "off"]
+    if get_origin(annotation) is Literal:
+        return [str(value) for value in get_args(annotation)]
+    return [choice for inner in get_args(annotation) for choice in choices(inner)]
+
+
+def describe_default(field: FieldInfo) -> str:
+    if isinstance(field.default, bool):
+        return "on" if field.default else "off"
+    if isinstance(field.default, tuple):
+        return ",".join(map(str, field.default))
+    return "" if field.default in (None, {}) else str(field.default)
+
+
+def add_flags(parser: argparse.ArgumentParser, section: type[Section], prefix: str = "") -> None:
+    """Values stay text, and absent flags stay absent, so that `validate` sees just what was typed."""
+    groups: dict[str, Any] = {"": parser}
+    for name, field in fields(section, prefix):
+        title, _, last = name.rpartition(".")
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        allowed, default = choices(field.annotation), describe_default(field)
+        groups[title].add_argument(
+            *dict.fromkeys([flag(name), f"--{name}"]),
+            dest=name,
+            default=argparse.SUPPRESS,
+            metavar="|".join(allowed) or last.upper(),
+            help=" ".join(f"{field.description} {f'[{default}]' * bool(default)}".split()).replace("%", "%%"),
+            **({"nargs": "?", "const": "on"} if allowed == ["on", "off"] else {}),
+        )
+
+
+def given_flags(arguments: argparse.Namespace, section: type[Section], prefix: str = "") -> Options:
+    given = vars(arguments)
+    return {name: given[name] for name, _ in fields(section, prefix) if name in given}
+
+
+def validate(section: type[S], options: Mapping[str, Any], prefix: str = "") -> S:
+    nested: dict[str, Any] = {}
+    for name, value in options.items():
+        title, _, last = name.removeprefix(prefix).rpartition(".")
+        (nested.setdefault(title, {}) if title else nested)[last] = value
+    try:
+        return section.model_validate(nested)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ")
+        name = prefix + ".".join(str(part) for part in problem["loc"] if isinstance(part, str))
+        raise UserError(f"{flag(name)} {problem['input']!r}: {reason}" if problem["loc"] else reason) from None
+
+
+def read_flags(arguments: argparse.Namespace, section: type[S], prefix: str = "") -> S:
+    return validate(section, given_flags(arguments, section, prefix), prefix)
