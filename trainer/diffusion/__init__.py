@@ -1,0 +1,1 @@
+"""Noise processes, the denoiser that they define, and its samplers. Plain torch."""

@@ -1,0 +1,71 @@
+"""Samplers. Each walks x down the noise levels and yields it after every step; the last level is 0."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+
+from torch import Tensor
+
+Denoise = Callable[[Tensor, float], Tensor]
+FreshNoise = Callable[[], Tensor]
+Sampler = Callable[[Denoise, Tensor, Sequence[float], FreshNoise], Iterator[Tensor]]
+
+
+def ddpm(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: FreshNoise) -> Iterator[Tensor]:
+    """Ancestral sampling from the posterior (Ho et al. 2020, equations 6 and 7). The last step adds no noise."""
+    for sigma, lower in pairwise(sigmas):
+        kept = (lower / sigma) ** 2
+        x = denoise(x, sigma).lerp(x, kept) + lower * math.sqrt(1 - kept) * fresh_noise()
+        yield x
+
+
+def ddim(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: FreshNoise) -> Iterator[Tensor]:
+    """Song et al. 2021 with η = 0, which is Euler's method in σ."""
+    for sigma, lower in pairwise(sigmas):
+        x = denoise(x, sigma).lerp(x, lower / sigma)
+        yield x
+
+
+def heun(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: FreshNoise) -> Iterator[Tensor]:
+    """Karras et al. 2022, algorithm 1: two network calls a step."""
+    for sigma, lower in pairwise(sigmas):
+        estimate = denoise(x, sigma)
+        x = estimate.lerp(x, lower / sigma)
+        if lower > 0:
+            x = x + (sigma - lower) / (2 * lower) * (denoise(x, lower) - estimate)
+        yield x
+
+
+def extrapolating(denoise: Denoise, sigmas: Sequence[float]) -> Denoise:
+    """The estimate at the middle of each step in ln σ, extrapolated from the last two (Lu et al. 2022, algorithm 2)."""
+    next_level = dict(pairwise(sigmas))
+    previous: tuple[Tensor, float] | None = None
+
+    def midpoint_estimate(x: Tensor, sigma: float) -> Tensor:
+        nonlocal previous
+        earlier, lower, estimate = previous, next_level[sigma], denoise(x, sigma)
+        previous = estimate, sigma
+        if earlier is None or lower == 0:
+            return estimate
+        return estimate + math.log(sigma / lower) / (2 * math.log(earlier[1] / sigma)) * (estimate - earlier[0])
+
+    return midpoint_estimate
+
+
+def dpmpp_2m(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: FreshNoise) -> Iterator[Tensor]:
+    """DPM-Solver++ 2M: second order for one network call a step."""
+    return ddim(extrapolating(denoise, sigmas), x, sigmas, fresh_noise)
+
+
+def dpmpp_2m_sde(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: FreshNoise) -> Iterator[Tensor]:
+    """Its stochastic form, whose fresh noise washes out an imperfect network's earlier errors."""
+    return ddpm(extrapolating(denoise, sigmas), x, sigmas, fresh_noise)
+
+
+SAMPLERS: dict[str, Sampler] = {
+    "ddpm": ddpm,
+    "ddim": ddim,
+    "heun": heun,
+    "dpmpp-2m": dpmpp_2m,
+    "dpmpp-2m-sde": dpmpp_2m_sde,
+}

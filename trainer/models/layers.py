@@ -1,0 +1,71 @@
+"""Layers that several networks share."""
+
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def zeroed(module: M) -> M:
+    """A branch that starts at zero lets a network start as the identity, and take a high learning rate."""
+    for parameter in module.parameters():
+        nn.init.zeros_(parameter)
+    return module
+
+
+def sinusoids(time: Tensor, size: int, highest: float, lowest: float) -> Tensor:
+    """Sines, then cosines, at geometrically spaced frequencies."""
+    frequencies = highest * (lowest / highest) ** torch.linspace(0, 1, size // 2, device=time.device)
+    angles = time[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
+class Embedding(nn.Module):
+    """The noise level and the condition as one vector."""
+
+    FEATURES = 32
+
+    def __init__(self, width: int, conditions: int) -> None:
+        super().__init__()
+        self.time = nn.Linear(self.FEATURES, width)
+        self.condition = ConditionEmbedding(conditions, width)
+        self.mix = nn.Linear(width, width)
+
+    def forward(self, time: Tensor, condition: Tensor) -> Tensor:
+        # Low frequencies only: the denoiser is smooth in σ, and a short run has no time to find that out.
+        embedding = self.time(sinusoids(time, self.FEATURES, highest=0.05, lowest=0.001))
+        return F.silu(self.mix(F.silu(self.condition(embedding, condition))))
+
+
+class ConditionEmbedding(nn.Module):
+    """Adds a learned vector for each entry of the condition. Without entries it has no parameters."""
+
+    def __init__(self, conditions: int, width: int) -> None:
+        super().__init__()
+        self.vectors = nn.Parameter(0.5 * torch.randn(conditions, width)) if conditions else None
+
+    def forward(self, embedding: Tensor, condition: Tensor) -> Tensor:
+        return embedding if self.vectors is None else embedding + condition @ self.vectors
+
+
+class SelfAttention(nn.Module):
+    """Attention over tokens (B, N, C), with normalised queries and keys so that its logits cannot blow up."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = zeroed(nn.Linear(width, width))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        q, k, v = self.qkv(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # each (B, heads, N, D)
+        attended = F.scaled_dot_product_attention(normalised(q).type_as(v), normalised(k).type_as(v), v)
+        return self.out(attended.transpose(1, 2).flatten(2))
+
+
+def normalised(x: Tensor) -> Tensor:
+    """Layer norm over the last axis. It has a fused kernel on every device, which RMS norm lacks on a CPU."""
+    return F.layer_norm(x, x.shape[-1:])
