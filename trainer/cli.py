@@ -16,6 +16,7 @@ COMMANDS = {
     "evaluate": "Score a model's samples, or a folder of images, against real ones.",
     "inspect": "Show what a model would see of some data, and account for every file.",
     "export": "Write a model's EMA weights as a folder to share.",
+    "cache": "List the prepared images in the cache, or clear them.",
     "status": "Say where the run with these training options is, and how it stands.",
 }
 

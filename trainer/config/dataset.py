@@ -2,9 +2,18 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
+from PIL import ImageColor
+from pydantic import AfterValidator, BeforeValidator
 
 from trainer.config.section import Section
+
+
+def _known_colour(colour: str) -> str:
+    try:
+        ImageColor.getrgb(colour)
+    except ValueError:
+        raise ValueError("expected a CSS colour name such as black, or #rrggbb") from None
+    return colour
 
 
 class DatasetConfig(Section):
@@ -28,7 +37,7 @@ class DatasetConfig(Section):
     """How an image of another shape is brought to the size."""
     resample: Literal["lanczos", "bicubic", "bilinear"] = "lanczos"
     """Resizing filter; all are antialiased."""
-    background: str = "white"
+    background: Annotated[str, AfterValidator(_known_colour)] = "white"
     """Colour under transparency and in padding: a CSS name or #rrggbb."""
     flip: bool = True
     """Train on mirrored images too. Turn it off for text and digits."""

@@ -1,0 +1,29 @@
+"""`imago cache`: list or remove the prepared images."""
+
+import argparse
+import shutil
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--clear", action="store_true", help="Remove all prepared images. They are made again on use.")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from trainer.data.cache import cache_root, exclusive, sets_folder
+    from trainer.data.prepare import first_whole
+    from trainer.data.text import counted, format_bytes
+
+    total = 0
+    for family in sorted(path for path in sets_folder().iterdir() if path.is_dir()):
+        for folder in sorted(family.iterdir()):
+            total += (size := sum(file.stat().st_size for file in folder.iterdir()))
+            if (images := first_whole([folder])) is None:
+                description = "unfinished"
+            else:
+                shape = "x".join(map(str, images.pixels.shape[1:]))
+                description = f"{counted(len(images), 'image')}, {shape}, from {images.source}"
+            print(f"{format_bytes(size):>10}  {description}")
+        if arguments.clear:
+            with exclusive(family):
+                shutil.rmtree(family)
+    print(f"{format_bytes(total):>10}  {'removed from' if arguments.clear else 'in'} {cache_root()}")

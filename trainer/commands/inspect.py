@@ -1,0 +1,49 @@
+"""`imago inspect`: what a model would see of some data."""
+
+import argparse
+import json
+import logging
+from pathlib import Path
+
+from trainer.config.dataset import DatasetConfig
+from trainer.config.flags import add_flags, read_flags
+from trainer.config.section import Section, Size
+from trainer.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+class Options(Section):
+    size: Size = (64, 64)
+    """Side of the prepared images, or HEIGHTxWIDTH."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", nargs="?", metavar="DATA", help="Anything that --data takes [the built-in butterflies]")
+    add_flags(parser, Options)
+    parser.add_argument("--json", action="store_true", help="Print the report as one JSON object.")
+    parser.add_argument("--save", type=Path, metavar="DIR", help="Write each prepared image there as a PNG.")
+    parser.add_argument("--sheet", type=Path, metavar="FILE", help="Write the contact sheet there [in the cache]")
+    parser.add_argument("--overwrite", action="store_true", help="Let --save and --sheet replace files.")
+    add_flags(parser, DatasetConfig, "dataset.")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from trainer.data import report
+    from trainer.data.prepare import prepare
+    from trainer.data.saving import contact_sheet, save_images, save_picture
+
+    size, options = read_flags(arguments, Options).size, read_flags(arguments, DatasetConfig, "dataset.")
+    sheet: Path | None = arguments.sheet
+    if sheet and sheet.exists() and not arguments.overwrite:
+        raise UserError(f"{sheet} exists. Choose another --sheet, or add --overwrite")
+    images = prepare(arguments.data, size, options)
+    if arguments.save:
+        save_images(images, arguments.save, arguments.overwrite)
+        logger.info(f"Saved the prepared images in {arguments.save}")
+    if len(images):
+        sheet = sheet or images.folder / "contact-sheet.png"
+        save_picture(contact_sheet(images), sheet)
+    else:
+        sheet = None
+    print(json.dumps(report.as_json(images, sheet)) if arguments.json else "\n".join(report.as_lines(images, sheet)))

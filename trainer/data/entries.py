@@ -1,0 +1,68 @@
+"""What passes from a source, through decoding, into the cache."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from enum import IntFlag
+from typing import Literal, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+
+class Encoded(NamedTuple):
+    """An image as its source stores it. `read` may be called later, from any thread."""
+
+    name: str
+    label: str | None
+    size: int
+    read: Callable[[], bytes]
+
+
+class Remark(IntFlag):
+    UPSCALED = 1
+    DIM = 2
+
+
+class Prepared(NamedTuple):
+    name: str
+    label: str | None
+    id: int
+    look: int
+    remarks: int
+    pixels: bytes
+
+
+Kind = Literal["unreadable", "ignored", "missing"]
+
+
+class Skipped(NamedTuple):
+    """A damaged image (unreadable), a file that is not for training (ignored), or a label's absent image (missing)."""
+
+    file: str
+    reason: str
+    kind: Kind = "ignored"
+
+
+@dataclass
+class Contents:
+    """A source's entries in their final order. Reading them may add notes for the summary."""
+
+    count: int
+    entries: Iterable[Encoded | Prepared | Skipped]
+    notes: list[str] = field(default_factory=list)
+
+
+class Source(NamedTuple):
+    """`stamp` is cheap to get and changes when the data does. `read` is called only if the cache lacks that stamp."""
+
+    stamp: str
+    read: Callable[[], Contents]
+
+
+def content_id(content: bytes) -> int:
+    return xxh3_64_intdigest(content)
+
+
+def look_of(pixels: np.ndarray) -> int:
+    """A hash that an image shares with its mirror."""
+    return min(content_id(pixels.tobytes()), content_id(pixels[:, ::-1].tobytes()))

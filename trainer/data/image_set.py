@@ -1,0 +1,143 @@
+"""A prepared set of images: one folder in the cache, never changed once it is there."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer.data.entries import Kind, Remark, Skipped
+from trainer.data.text import cause, counted, listed
+from trainer.errors import UserError
+
+MANIFEST = "manifest.json"
+PIXELS = "pixels.bin"
+RECORDS = "records.bin"
+LABELS = "labels.bin"
+NAMES = "names.bin"
+SKIPPED = "skipped.jsonl"
+RECORD = np.dtype([("id", "<u8"), ("look", "<u8"), ("name_end", "<i8"), ("remarks", "u1")])
+
+UNREADABLE_LIMIT = 0.05
+NAMED_IN_SUMMARY = 5
+
+
+def mapped(file: Path, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
+    return np.memmap(file, dtype, "r", shape=shape) if math.prod(shape) else np.empty(shape, dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    folder: Path
+    source: str
+    pixels: np.ndarray
+    """(N, H, W, C) uint8, memory-mapped."""
+    labels: np.ndarray
+    """(N,) int64 indexes into `classes`; -1 where an image has none."""
+    classes: tuple[str, ...]
+    notes: tuple[str, ...]
+    """How the source was understood."""
+    skipped_counts: dict[Kind, int]
+    records: np.ndarray
+
+    @classmethod
+    def open(cls, folder: Path) -> "ImageSet":
+        try:
+            manifest = json.loads((folder / MANIFEST).read_bytes())
+            for name, size in manifest["files"].items():
+                if (folder / name).stat().st_size != size:
+                    raise ValueError(f"{name} has the wrong size")
+            count = manifest["shape"][0]
+            return cls(
+                folder=folder,
+                source=manifest["source"],
+                pixels=mapped(folder / PIXELS, np.uint8, tuple(manifest["shape"])),
+                labels=np.fromfile(folder / LABELS, "<i8"),
+                classes=tuple(manifest["classes"]),
+                notes=tuple(manifest["notes"]),
+                skipped_counts=manifest["skipped"],
+                records=mapped(folder / RECORDS, RECORD, (count,)),
+            )
+        except (OSError, ValueError, KeyError) as error:
+            raise UserError(f"cannot open the prepared images in {folder}: {cause(error)}") from None
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        """(N,) uint64 hashes of the source images' bytes."""
+        return np.array(self.records["id"])
+
+    @cached_property
+    def looks(self) -> np.ndarray:
+        """(N,) uint64 hashes of the prepared pixels, equal for an image and its mirror."""
+        return np.array(self.records["look"])
+
+    @cached_property
+    def _names(self) -> np.ndarray:
+        return np.memmap(self.folder / NAMES, np.uint8, "r")
+
+    def name(self, row: int) -> str:
+        """The image's path inside its source."""
+        row, ends = range(len(self))[row], self.records["name_end"]
+        return self._names[ends[row - 1] if row else 0 : ends[row]].tobytes().decode()
+
+    def skipped(self, *kinds: Kind) -> Iterator[Skipped]:
+        if any(self.skipped_counts[kind] for kind in kinds):
+            with (self.folder / SKIPPED).open("rb") as lines:
+                yield from (entry for line in lines if (entry := Skipped(*json.loads(line))).kind in kinds)
+
+    def class_counts(self) -> dict[str, int]:
+        return dict(zip(self.classes, np.bincount(self.labels + 1)[1:].tolist(), strict=True))
+
+    def unlabelled_rows(self) -> np.ndarray:
+        return np.flatnonzero((self.labels < 0) & bool(self.classes))
+
+    def remarked_rows(self, remark: Remark) -> np.ndarray:
+        return np.flatnonzero(self.records["remarks"] & remark.value)
+
+    def duplicate_rows(self) -> np.ndarray:
+        """Rows whose file is, byte for byte, that of an earlier row."""
+        rows = np.argsort(self.ids, kind="stable")
+        return np.sort(rows[1:][np.diff(self.ids[rows]) == 0])
+
+    def check(self) -> None:
+        """Many unreadable files mean a failed download or copy, and a model of the rest would mislead."""
+        unreadable = self.skipped_counts["unreadable"]
+        if unreadable > UNREADABLE_LIMIT * (total := len(self) + unreadable):
+            examples = "; ".join(f"{file}: {reason}" for file, reason, _ in islice(self.skipped("unreadable"), 3))
+            raise UserError(
+                f"{unreadable:,} of {counted(total, 'image')} cannot be read, which is over {UNREADABLE_LIMIT:.0%} "
+                f"({examples}). Repair or remove them; `imago inspect` lists them all."
+            )
+
+    def summary(self, limit: int | None = NAMED_IN_SUMMARY) -> list[str]:
+        """What the user should know before training, naming at most `limit` skipped files of each kind."""
+        lines = list(self.notes)
+        headings: list[tuple[Kind, str, str]] = [
+            ("unreadable", "unreadable image", "skipped"),
+            ("ignored", "other file", "not used"),
+            ("missing", "label", "without an image"),
+        ]
+        for kind, noun, fate in headings:
+            if count := self.skipped_counts[kind]:
+                lines.append(f"{counted(count, noun)} {fate}:")
+                lines += [f"  {file}: {reason}" for file, reason, _ in islice(self.skipped(kind), limit)]
+                if limit is not None and count > limit:
+                    lines.append(f"  and {count - limit:,} more, which `imago inspect` lists")
+        for rows, noun, fate in [
+            (self.unlabelled_rows(), "image", "without a label, used with no class"),
+            (self.duplicate_rows(), "exact duplicate", "used"),
+            (self.remarked_rows(Remark.UPSCALED), "image", "upscaled"),
+            (self.remarked_rows(Remark.DIM), "16-bit image", "nearly black, using under 1/16 of the range"),
+        ]:
+            if len(rows):
+                examples = listed([self.name(row) for row in rows[:3]]) + ", ..." * (len(rows) > 3)
+                lines.append(f"{counted(len(rows), noun)} {fate}: {examples}")
+        return lines

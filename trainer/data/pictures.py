@@ -1,0 +1,24 @@
+"""Arrays of pixels as pictures to look at."""
+
+import numpy as np
+from PIL import Image
+
+GAP = 2
+
+
+def to_pil(image: np.ndarray) -> Image.Image:
+    """From (H, W, C) uint8 with 1, 3 or 4 channels."""
+    return Image.fromarray(np.ascontiguousarray(image[..., 0] if image.shape[-1] == 1 else image))
+
+
+def grid(images: np.ndarray, columns: int) -> Image.Image:
+    """(N, H, W, C) in rows. The gaps are white, or clear where the images have transparency."""
+    count, height, width, channels = images.shape
+    columns = min(columns, count)
+    rows = -(-count // columns)
+    sheet = np.full((rows * (height + GAP) - GAP, columns * (width + GAP) - GAP, channels), 255, np.uint8)
+    sheet[..., 3:] = 0
+    for index, image in enumerate(images):
+        top, left = index // columns * (height + GAP), index % columns * (width + GAP)
+        sheet[top : top + height, left : left + width] = image
+    return to_pil(sheet)

@@ -1,0 +1,64 @@
+"""Prepared images written out for people to look at."""
+
+import math
+from collections import Counter
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from PIL import Image
+
+from trainer.data.image_set import ImageSet
+from trainer.data.pictures import grid, to_pil
+from trainer.data.text import cause, composed
+from trainer.errors import UserError
+
+SHEET_SIDE = 1024  # pixels, roughly
+MOST_PER_SIDE = 16
+
+
+def contact_sheet(images: ImageSet) -> Image.Image:
+    """Images from evenly across the set, class by class."""
+    per_side = min(MOST_PER_SIDE, max(4, SHEET_SIDE // max(images.pixels.shape[1:3])))
+    count = min(len(images), per_side**2)
+    rows = np.argsort(images.labels, kind="stable")[np.arange(count) * len(images) // count]
+    return grid(images.pixels[rows], math.ceil(math.sqrt(count)))
+
+
+def png_names(names: list[str]) -> list[str]:
+    """The extension is replaced, or kept where two names would collide, also on a file system that ignores case."""
+
+    def key(name: str) -> str:
+        return composed(name).casefold()
+
+    replaced = [f"{name.removesuffix(PurePosixPath(name).suffix)}.png" for name in names]
+    claims = Counter(map(key, replaced))
+    taken = {name for name, count in claims.items() if count == 1}
+    for row, name in enumerate(names):
+        if claims[key(replaced[row])] > 1:
+            replaced[row], copy = f"{name}.png", 1
+            while key(replaced[row]) in taken:
+                copy += 1
+                replaced[row] = f"{name}.{copy}.png"
+            taken.add(key(replaced[row]))
+    return replaced
+
+
+def save_picture(picture: Image.Image, file: Path) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        picture.save(file)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot write {file}: {cause(error)}") from None
+
+
+def save_images(images: ImageSet, folder: Path, overwrite: bool) -> None:
+    """Nothing is written if anything would be replaced without leave."""
+    names = png_names([images.name(row) for row in range(len(images))])
+    try:
+        clash = None if overwrite else next((name for name in names if (folder / name).exists()), None)
+    except OSError as error:
+        raise UserError(f"cannot write {error.filename}: {cause(error)}") from None
+    if clash:
+        raise UserError(f"{folder / clash} exists. Choose another folder for --save, or add --overwrite")
+    for name, pixels in zip(names, images.pixels, strict=True):
+        save_picture(to_pil(pixels), folder / name)

@@ -1,0 +1,1 @@
+"""Each kind of source, as a stream of encoded images and skipped files."""

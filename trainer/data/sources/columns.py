@@ -1,0 +1,49 @@
+"""Choosing a table's columns, and reading a label from a cell."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from trainer.data.text import listed
+from trainer.errors import UserError
+
+LABEL_NAMES = ("label", "labels", "class", "classname", "category", "cls")
+LABEL_FLAG = "--dataset.label-column"
+IMAGE_FLAG = "--dataset.image-column"
+
+
+def plain(column: str) -> str:
+    """`File Name`, `file_name` and `filename` are one name."""
+    return re.sub(r"[\W_]", "", column.casefold())
+
+
+def named(columns: Collection[str], names: Collection[str]) -> list[str]:
+    return [column for column in columns if plain(column) in names]
+
+
+def choose_column(
+    table: str, columns: Collection[str], wanted: str | None, candidates: Sequence[str], flag: str
+) -> str | None:
+    """The column that the user asked for, else the only candidate, else None."""
+    if wanted is not None:
+        candidates = [column for column in columns if column == wanted] or named(columns, [plain(wanted)])
+        if not candidates:
+            raise UserError(f"{table} has no column {wanted!r}. Give {flag} one of: {listed(columns)}")
+    if len(candidates) > 1:
+        raise UserError(f"{table} has several columns that fit. Give {flag} one of: {listed(candidates)}")
+    return candidates[0] if candidates else None
+
+
+def no_labels_note(table: str, others: Collection[str]) -> str:
+    return f"No labels were taken from {table}; {LABEL_FLAG} can name one of: {listed(others)}"
+
+
+def label_text(value: object, place: str) -> str | None:
+    """Tools that meet one empty cell turn a column of whole numbers into 1.0, 2.0 and NaN."""
+    if isinstance(value, list) and len(value) <= 1:
+        value = value[0] if value else None
+    if isinstance(value, list | dict | bytes):
+        raise UserError(f"{place}: a label must be one name or number. Use {LABEL_FLAG}, or --dataset.labels off")
+    if value is None or value != value:
+        return None
+    text = re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
+    return None if text in ("", "-1") else text

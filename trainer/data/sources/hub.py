@@ -1,0 +1,63 @@
+"""Data sets on the Hugging Face Hub."""
+
+import sys
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+
+from trainer.config.dataset import DatasetConfig
+from trainer.data.entries import Contents, Source
+from trainer.data.text import cause
+from trainer.errors import UserError
+
+PATIENCE_SECONDS = 6.0
+
+
+class HubUnavailable(UserError):
+    """The Hub cannot say what the data set holds now. A copy that was prepared earlier will do."""
+
+
+def current_commit(repository: str, revision: str | None) -> str:
+    from huggingface_hub import HfApi, errors
+
+    answer: Future[str] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(str(HfApi().dataset_info(repository, revision=revision, timeout=PATIENCE_SECONDS).sha))
+        except Exception as error:
+            answer.set_exception(error)
+
+    # In a thread, because the client's time-out covers neither name look-ups nor its own retries.
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        return answer.result(PATIENCE_SECONDS)
+    except errors.RevisionNotFoundError:
+        raise UserError(f"the Hub data set {repository} has no revision {revision!r}") from None
+    except errors.RepositoryNotFoundError:
+        problem = "the Hub has no such data set (for a private or gated one, run `hf auth login`)"
+    except TimeoutError:
+        problem = f"the Hub cannot be reached (no answer in {PATIENCE_SECONDS:g} s)"
+    except Exception as error:  # the client's HTTP library, and so its errors, change between versions
+        problem = f"the Hub cannot be reached ({cause(error)})"
+    raise HubUnavailable(f"{repository}: no such folder exists, and {problem}")
+
+
+def hub_source(repository: str, options: DatasetConfig) -> Source:
+    commit = current_commit(repository, options.revision)
+
+    def read() -> Contents:
+        import datasets
+
+        from trainer.data.sources.tables import read_dataset
+
+        if not sys.stderr.isatty():
+            datasets.disable_progress_bars()
+        try:
+            splits = datasets.load_dataset(repository, options.name, revision=commit)
+        except Exception as error:  # anything from a lost connection to a malformed repository
+            hint = " (--dataset.name chooses a configuration)" * ("config" in str(error).lower())
+            raise UserError(f"cannot load {repository} from the Hub{hint}: {cause(error)}") from None
+        return read_dataset(splits, repository, Path(), options)
+
+    return Source(commit, read)

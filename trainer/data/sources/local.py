@@ -1,0 +1,118 @@
+"""Tells which kind of data a path holds."""
+
+import os
+import re
+import zipfile
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import xxhash
+
+from trainer.config.dataset import DatasetConfig
+from trainer.data.entries import Contents, Skipped, Source
+from trainer.data.sources.files import read_files
+from trainer.data.sources.layout import in_other_split, shard_split
+from trainer.data.sources.metadata import METADATA
+from trainer.data.sources.tars import read_tars
+from trainer.data.sources.walk import File, file_stamp, identify, walk_folder, walk_zip
+from trainer.data.text import cause, printable
+from trainer.errors import UserError
+
+TAR = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz)$", re.IGNORECASE)
+PARQUET = re.compile(r"(?<!metadata)\.parquet$", re.IGNORECASE)
+SAVED_TO_DISK = re.compile(r"\.arrow$|(^|/)(state|dataset_info|dataset_dict)\.json$")
+MOST_ILLUSTRATIONS = 5  # a folder of Parquet shards may hold a few pictures for its README
+
+
+def local_source(path: Path, options: DatasetConfig) -> Source:
+    try:
+        return folder_source(path, options) if path.is_dir() else file_source(path, options)
+    except OSError as error:
+        raise UserError(f"cannot read {printable(str(path))}: {cause(error)}") from None
+
+
+def file_source(path: Path, options: DatasetConfig) -> Source:
+    status, title = path.stat(), printable(str(path))
+    if not path.is_file():
+        raise UserError(f"{title} is neither a folder nor a regular file")
+    file = identify(path.name, status.st_size, "", partial(path.open, "rb"))
+
+    def read() -> Contents:
+        if isinstance(file, Skipped):
+            raise UserError(f"cannot read {title}: {file.reason}")
+        if file.is_image:
+            return read_files(lambda: [file], options)
+        if path.suffix.lower() == ".parquet":
+            from trainer.data.sources.tables import read_parquet
+
+            return read_parquet([file], path.parent, options, is_alone=True)
+        if TAR.search(path.name):
+            return read_tars([file], options, is_alone=True)
+        if path.suffix.lower() == ".zip" or zipfile.is_zipfile(path):
+            try:
+                return read_files(partial(walk_zip, zipfile.ZipFile(path)), options)
+            except zipfile.BadZipFile as error:
+                raise UserError(f"cannot read {title}, which may be cut short: {cause(error)}") from None
+        hint = "; give the folder that holds it" if METADATA.search(path.name) else ""
+        raise UserError(f"{title} is not a folder, an image, a zip, a tar or a Parquet file{hint}")
+
+    return Source(file_stamp(status), read)
+
+
+def folder_source(folder: Path, options: DatasetConfig) -> Source:
+    stamp, images = xxhash.xxh3_128(), 0
+    tars, parquets, has_arrow = [], [], False
+    for file in walk_folder(folder):
+        if isinstance(file, Skipped):
+            stamp.update(os.fsencode(f"{file}\0"))
+            continue
+        if file.is_image:
+            images += 1
+        elif TAR.search(file.name):
+            tars.append(file)
+        elif PARQUET.search(file.name):
+            parquets.append(file)
+        elif SAVED_TO_DISK.search(file.name):
+            has_arrow |= file.name.endswith(".arrow")
+        elif not METADATA.search(file.name):
+            file = file._replace(stamp="")  # a log that grows beside the images changes nothing
+        stamp.update(os.fsencode(f"{file.name}\0{file.stamp}\0"))
+
+    def read() -> Contents:
+        if has_arrow and any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
+            from trainer.data.sources.tables import read_saved
+
+            return read_saved(folder, options)
+        if parquets and images <= MOST_ILLUSTRATIONS:
+            return read_shards(folder, parquets, options)
+        if tars and not images:
+            return read_shards(folder, tars, options)
+        return read_files(partial(walk_folder, folder), options)
+
+    return Source(stamp.hexdigest(), read)
+
+
+def read_shards(folder: Path, shards: list[File], options: DatasetConfig) -> Contents:
+    notes: list[str] = []
+    names = [shard.name for shard in shards]
+    split, chosen = shard_split(names, options.split, notes)
+    shards = [shard for shard in shards if shard.name in chosen]
+    if TAR.search(names[0]):
+        contents = read_tars(shards, options, is_alone=False)
+    else:
+        from trainer.data.sources.tables import read_parquet
+
+        contents = read_parquet(shards, folder, options, is_alone=False)
+
+    def left_out(file: File | Skipped) -> Skipped:
+        if isinstance(file, Skipped):
+            return file
+        if file.name in names:
+            return in_other_split(file.name, split)
+        return Skipped(file.name, "a loose image beside the shards") if file.is_image else file.unused()
+
+    others = (left_out(file) for file in walk_folder(folder) if file[0] not in chosen)
+    contents.entries = chain(contents.entries, others)
+    contents.notes[:0] = notes
+    return contents

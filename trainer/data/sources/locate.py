@@ -1,0 +1,46 @@
+"""What the user's `--data` means."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from trainer.config.dataset import DatasetConfig
+from trainer.data.entries import Source
+from trainer.data.framing import Framing
+from trainer.data.sources.butterflies import butterflies
+from trainer.data.sources.hub import hub_source
+from trainer.data.sources.local import local_source
+from trainer.data.text import cause, printable, without_secrets
+from trainer.errors import UserError
+
+HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
+HUB_URL = re.compile(rf"(?:hf://|https://(?:huggingface|hf)\.co/)datasets/({HUB_ID})/?")
+FILE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".parquet", ".csv", ".jsonl")
+
+
+def locate(source: str | None, framing: Framing, options: DatasetConfig) -> tuple[str, Callable[[], Source]]:
+    """A title that identifies the source, and the function that looks at what it holds now."""
+    if source is None:
+        return "the built-in butterflies", partial(butterflies, framing, options.labels)
+    if "://" in source:
+        if url := HUB_URL.fullmatch(without_secrets(source)):
+            return url[1], partial(hub_source, url[1], options)
+        raise UserError(
+            f"{printable(without_secrets(source))}: only a Hub data set's URL can be read. Download the data first"
+        )
+    path = Path(source).expanduser()
+    try:
+        if source and path.exists():
+            path = path.resolve()
+            return printable(str(path)), partial(local_source, path, options)
+    except OSError as error:
+        raise UserError(f"cannot read {printable(source)}: {cause(error)}") from None
+    # Where `data/` is a folder here, `data/phtos` is a slip of the hand, and no business of the Hub's.
+    could_be_hub = re.fullmatch(HUB_ID, source) and not source.lower().endswith(FILE_SUFFIXES)
+    if could_be_hub and not path.parent.is_dir():
+        return source, partial(hub_source, source, options)
+    hint = f" (for the Hub data set, write hf://datasets/{source})" if could_be_hub else ""
+    if re.fullmatch(r"[\w-]+", source):
+        hint = " (a Hub data set is written OWNER/NAME)"
+    raise UserError(f"{printable(source) or 'an empty path'}: no such folder or file exists{hint}")

@@ -1,0 +1,123 @@
+"""Images in Arrow tables: Parquet files, `save_to_disk` folders and Hub data sets."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+
+from trainer.config.dataset import DatasetConfig
+from trainer.data.entries import Contents, Encoded, Skipped
+from trainer.data.sources import columns
+from trainer.data.sources.layout import choose_split, require_no_split, split_note
+from trainer.data.sources.walk import File
+from trainer.data.text import cause, listed, printable
+from trainer.errors import UserError
+
+ROWS_AT_ONCE = 64
+
+
+def holds_bytes(feature: Any) -> bool:
+    """Parquet from other tools lacks the Image type, and has the bytes alone or in a struct."""
+    inner = feature.get("bytes") if isinstance(feature, dict) else feature
+    return getattr(inner, "dtype", None) in ("binary", "large_binary")
+
+
+class Table:
+    """Rows are read as plain Arrow values, so that `datasets` decodes nothing."""
+
+    def __init__(self, title: str, features: Any, options: DatasetConfig, notes: list[str]) -> None:
+        self.title = title
+        images = [name for name, feature in features.items() if isinstance(feature, datasets.Image)]
+        images = images or [name for name, feature in features.items() if holds_bytes(feature)]
+        image = columns.choose_column(title, features, options.image_column, images, columns.IMAGE_FLAG)
+        if image is None:
+            raise UserError(
+                f"{title} has no column of images. If one holds their paths, give {columns.IMAGE_FLAG} one of: "
+                f"{listed(features)}"
+            )
+        self.image, self.label = image, None
+        if options.labels:
+            typed = [name for name, feature in features.items() if isinstance(feature, datasets.ClassLabel)]
+            candidates = typed or columns.named(features, columns.LABEL_NAMES)
+            self.label = columns.choose_column(title, features, options.label_column, candidates, columns.LABEL_FLAG)
+            if self.label:
+                note = f"Labels are from the column {self.label}"
+            else:
+                others = [name for name in features if name != image]
+                note = columns.no_labels_note("the table", others) if others else ""
+            if note and note not in notes:
+                notes.append(note)
+        self.columns = [image, self.label] if self.label else [image]
+        self.class_names = dict(enumerate(getattr(features.get(self.label), "names", ())))
+
+    def entries(self, batches: Iterable[Any], prefix: str, base: Path) -> Iterator[Encoded | Skipped]:
+        for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+            name, cell, value = f"{prefix}{number:06d}", row[self.image], row.get(self.label)
+            value = self.class_names.get(value, value) if isinstance(value, int) else value
+            label = columns.label_text(value, f"{self.title}, row {number}")
+            content = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
+            if isinstance(content, bytes):
+                yield Encoded(name, label, len(content), partial(bytes, content))
+            elif isinstance(content, str) and "://" in content:
+                yield Skipped(name, "a URL; download the images first", "unreadable")
+            elif isinstance(content, str):
+                yield Encoded(name, label, 0, (base / content).read_bytes)
+            else:
+                yield Skipped(name, "the row has no image", "unreadable")
+
+
+def read_parquet(shards: list[File], base: Path, options: DatasetConfig, is_alone: bool) -> Contents:
+    notes: list[str] = []
+
+    def unreadable(shard: File, error: Exception) -> UserError:
+        return UserError(f"cannot read {printable(shard.name)}: {cause(error)}")
+
+    def count_rows(shard: File) -> int:
+        try:
+            with shard.open() as stream:
+                return int(pyarrow.parquet.read_metadata(stream).num_rows)
+        except (pyarrow.ArrowException, OSError) as error:
+            raise unreadable(shard, error) from None
+
+    def entries() -> Iterator[Encoded | Skipped]:
+        for shard in shards:
+            try:
+                # Without a buffer size, a whole row group is read at once, and it can be gigabytes.
+                with shard.open() as stream:
+                    file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                    features = datasets.Features.from_arrow_schema(file.schema_arrow)
+                    table = Table(printable(shard.name), features, options, notes)
+                    batches = file.iter_batches(ROWS_AT_ONCE, columns=table.columns, use_threads=False)
+                    yield from table.entries(batches, "" if is_alone else f"{shard.name}/", base)
+            except (pyarrow.ArrowException, OSError) as error:
+                raise unreadable(shard, error) from None
+
+    return Contents(sum(map(count_rows, shards)), entries(), notes)
+
+
+def read_dataset(dataset: Any, title: str, base: Path, options: DatasetConfig) -> Contents:
+    """From a `Dataset`, or a `DatasetDict` of splits."""
+    notes = []
+    if isinstance(dataset, dict):
+        split = choose_split(dataset, options.split)
+        if len(dataset) > 1:
+            notes.append(split_note(split, dataset))
+        dataset = dataset[split]
+    elif options.split != str(dataset.split):
+        require_no_split(options.split)
+    table = Table(title, dataset.features, options, notes)
+    batches = dataset.select_columns(table.columns).with_format("arrow").iter(ROWS_AT_ONCE)
+    return Contents(len(dataset), table.entries(batches, "", base), notes)
+
+
+def read_saved(folder: Path, options: DatasetConfig) -> Contents:
+    title = printable(str(folder))
+    try:
+        dataset = datasets.load_from_disk(str(folder))
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
+        raise UserError(f"cannot read {title}: {cause(error)}") from None
+    return read_dataset(dataset, title, folder, options)

@@ -1,0 +1,40 @@
+"""Other people's names, made safe to print and store."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+
+# Control characters, line and direction overrides, and the surrogates that stand for bytes which are not UTF-8.
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode().replace(r"\udc", r"\x"), text)
+
+
+def composed(text: str) -> str:
+    """macOS writes é as two characters in file names, and spreadsheets write it as one."""
+    return unicodedata.normalize("NFC", text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def listed(names: Collection[str], limit: int = 20) -> str:
+    shown = ", ".join(map(printable, list(names)[:limit]))
+    return shown + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def cause(error: BaseException) -> str:
+    """One line about an error, without the parts of a URL that can hold a secret."""
+    text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+    return printable(without_secrets(" ".join(text.split())))[:400]
+
+
+def without_secrets(text: str) -> str:
+    return re.sub(r"(\w+://)(?:[^\s/]*@)?([^\s?#]*)\S*", r"\1\2", text)
