@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,17 +14,18 @@ def run(arguments: argparse.Namespace) -> None:
     from trainer.data.prepare import first_whole
     from trainer.data.text import counted, format_bytes
 
-    total = 0
+    sizes: dict[int, int] = {}  # by inode, as sets can share their pixels
     for family in sorted(path for path in sets_folder().iterdir() if path.is_dir()):
         for folder in sorted(family.iterdir()):
-            total += (size := sum(file.stat().st_size for file in folder.iterdir()))
+            files = {status.st_ino: status.st_size for status in map(Path.stat, folder.iterdir())}
+            sizes |= files
             if (images := first_whole([folder])) is None:
                 description = "unfinished"
             else:
                 shape = "x".join(map(str, images.pixels.shape[1:]))
                 description = f"{counted(len(images), 'image')}, {shape}, from {images.source}"
-            print(f"{format_bytes(size):>10}  {description}")
+            print(f"{format_bytes(sum(files.values())):>10}  {description}")
         if arguments.clear:
             with exclusive(family):
                 shutil.rmtree(family)
-    print(f"{format_bytes(total):>10}  {'removed from' if arguments.clear else 'in'} {cache_root()}")
+    print(f"{format_bytes(sum(sizes.values())):>10}  {'removed from' if arguments.clear else 'in'} {cache_root()}")

@@ -1,8 +1,10 @@
 """`imago inspect`: what a model would see of some data."""
 
 import argparse
+import io
 import json
 import logging
+import sys
 from pathlib import Path
 
 from trainer.config.dataset import DatasetConfig
@@ -46,4 +48,6 @@ def run(arguments: argparse.Namespace) -> None:
         save_picture(contact_sheet(images), sheet)
     else:
         sheet = None
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding lacks
     print(json.dumps(report.as_json(images, sheet)) if arguments.json else "\n".join(report.as_lines(images, sheet)))

@@ -1,10 +1,11 @@
 """Where prepared data lives."""
 
+import filecmp
 import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -42,6 +43,15 @@ def require_space(folder: Path, needed: int) -> None:
             f"the prepared images need {format_bytes(needed)} of space, and {cache_root()} has {format_bytes(free)} "
             f"free. {ELSEWHERE}, or run `imago cache --clear`."
         )
+
+
+def share_if_equal(new: Path, old: Path) -> None:
+    """A new label or a stray file makes a new set. A hard link, where there are such, saves a second copy of pixels."""
+    with suppress(OSError):
+        if filecmp.cmp(new, old, shallow=False):
+            link = new.with_suffix(".link")
+            link.hardlink_to(old)
+            link.replace(new)
 
 
 @contextmanager

@@ -19,11 +19,11 @@ from pathlib import Path
 from PIL import ImageColor
 
 from trainer.config.dataset import DatasetConfig
-from trainer.data.cache import ELSEWHERE, exclusive, require_space, sets_folder
+from trainer.data.cache import ELSEWHERE, exclusive, require_space, sets_folder, share_if_equal
 from trainer.data.earlier import EarlierWork
 from trainer.data.entries import Contents
 from trainer.data.framing import Framing
-from trainer.data.image_set import ImageSet
+from trainer.data.image_set import PIXELS, ImageSet
 from trainer.data.pool import decode_all
 from trainer.data.progress import with_progress
 from trainer.data.sources.hub import HubUnavailable
@@ -81,22 +81,29 @@ def first_whole(folders: Iterable[Path]) -> ImageSet | None:
     return None
 
 
+def require_images(written: ImageSet) -> None:
+    """A set of nothing but unreadable images passes, so that they can be listed."""
+    if not len(written) and not written.skipped_counts["unreadable"]:
+        raise UserError("\n".join([f"no images in {written.source}", *written.summary()]))
+
+
 def build(folder: Path, title: str, contents: Contents, framing: Framing) -> None:
     family = folder.parent
     require_space(family, contents.count * (math.prod(framing.shape) + BOOKKEEPING_BYTES))
     logger.info(f"Preparing {counted(contents.count, 'image')} from {title}")
     abandoned = newest_first(family, "partial-*")
-    earlier = EarlierWork(abandoned + newest_first(family, "?" * 16 + "-*")[:1], framing.shape)
+    previous = [other for other in newest_first(family, "*") if other not in abandoned][:1]
+    earlier = EarlierWork(abandoned + previous, framing.shape)
     partial = Path(tempfile.mkdtemp(prefix="partial-", dir=family))
     try:
         with closing(decode_all(contents.entries, framing, earlier)) as entries:
             write_set(partial, with_progress(entries, contents.count), framing.shape, title, contents.notes)
-        written = ImageSet.open(partial)
-        if not len(written) and not written.skipped_counts["unreadable"]:
-            raise UserError("\n".join([f"no images in {title}", *written.summary()]))
+        require_images(ImageSet.open(partial))
     except Exception:  # after Ctrl-C, as after a kill, the work so far stays for the next attempt
         shutil.rmtree(partial, ignore_errors=True)
         raise
+    for other in previous:
+        share_if_equal(partial / PIXELS, other / PIXELS)
     if first_whole([folder]) is None:  # where locks do not span nodes, another job may have been quicker
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)

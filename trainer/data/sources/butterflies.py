@@ -186,7 +186,7 @@ SPECIES: tuple[Callable[[Painter, tuple[Wing, Wing]], None], ...] = (
 
 
 def draw(index: int, side: int, background: str | None) -> Image.Image:
-    """A square, clear where there is no background. Drawing is not antialiased, so ask for a larger one than is needed."""
+    """A square, clear where there is no background. Drawing is not antialiased, so ask for a large one."""
     painter = Painter(side, index, background)
     hind = painter.wing(HINDWING, painter.between(-0.10, 0.06), painter.between(0.84, 1.06))
     fore = painter.wing(FOREWING, painter.between(-0.16, 0.10), painter.between(0.94, 1.0))

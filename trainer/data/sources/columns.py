@@ -45,5 +45,4 @@ def label_text(value: object, place: str) -> str | None:
         raise UserError(f"{place}: a label must be one name or number. Use {LABEL_FLAG}, or --dataset.labels off")
     if value is None or value != value:
         return None
-    text = re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
-    return None if text in ("", "-1") else text
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip()) or None

@@ -42,7 +42,7 @@ def read_files(walk: Walk, options: DatasetConfig) -> Contents:
                 else:
                     yield in_other_split(file.name, layout.split)
             elif file.name not in table_names:
-                yield Skipped(file.name, "labels that are not in use") if METADATA.search(file.name) else file.unused()
+                yield file.unused()
         yield from metadata.unclaimed()
 
     return Contents(layout.count, entries(), layout.notes + metadata.notes)

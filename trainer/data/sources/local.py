@@ -1,5 +1,6 @@
 """Tells which kind of data a path holds."""
 
+import logging
 import os
 import re
 import zipfile
@@ -19,6 +20,7 @@ from trainer.data.sources.walk import File, file_stamp, identify, walk_folder, w
 from trainer.data.text import cause, printable
 from trainer.errors import UserError
 
+logger = logging.getLogger(__name__)
 TAR = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz)$", re.IGNORECASE)
 PARQUET = re.compile(r"(?<!metadata)\.parquet$", re.IGNORECASE)
 SAVED_TO_DISK = re.compile(r"\.arrow$|(^|/)(state|dataset_info|dataset_dict)\.json$")
@@ -26,6 +28,8 @@ MOST_ILLUSTRATIONS = 5  # a folder of Parquet shards may hold a few pictures for
 
 
 def local_source(path: Path, options: DatasetConfig) -> Source:
+    if options.name or options.revision:
+        logger.warning(f"--dataset.name and --dataset.revision are for the Hub; all of {printable(str(path))} is read.")
     try:
         return folder_source(path, options) if path.is_dir() else file_source(path, options)
     except OSError as error:
@@ -36,7 +40,7 @@ def file_source(path: Path, options: DatasetConfig) -> Source:
     status, title = path.stat(), printable(str(path))
     if not path.is_file():
         raise UserError(f"{title} is neither a folder nor a regular file")
-    file = identify(path.name, status.st_size, "", partial(path.open, "rb"))
+    file = identify(path.name, status.st_size, "", lambda: path.open("rb"))
 
     def read() -> Contents:
         if isinstance(file, Skipped):

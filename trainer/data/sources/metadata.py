@@ -13,18 +13,22 @@ from trainer.data.entries import Skipped
 from trainer.data.sources import columns
 from trainer.data.sources.layout import folder_of
 from trainer.data.sources.walk import File
-from trainer.data.text import composed, listed, printable, without_secrets
+from trainer.data.text import cause, composed, listed, printable, without_secrets
 from trainer.errors import UserError
 
 METADATA = re.compile(r"(^|/)metadata\.(csv|tsv|jsonl)$", re.IGNORECASE)
 FILE_COLUMNS = ("filename", "file", "filepath", "path", "image", "imagepath", "imagename", "imagefilename")
+TWO_CELLS = re.compile(r"\w[^\w,;\t|]*[,;\t|]\W*\w")
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
 
 def csv_rows(text: str, table: str) -> Rows:
-    header_line = re.search(r".*\w.*", text)
-    delimiter = max(",;\t|", key=(header_line[0] if header_line else "").count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    """The header is the first line with two cells, which passes over a title and Excel's `sep=;`."""
+    lines = io.StringIO(text).readlines()
+    start = next((number for number, line in enumerate(lines) if TWO_CELLS.search(line)), 0)
+    lines[:start] = [""] * start  # blanked, so that line numbers stay true
+    delimiter = max(",;\t|", key="".join(lines[: start + 1]).count)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
     try:
         for cells in reader:
@@ -60,9 +64,14 @@ def json_rows(text: str, table: str) -> Rows:
 
 def read_text(file: File, table: str) -> str:
     try:
-        return io.TextIOWrapper(io.BytesIO(file.read()), encoding="utf-8-sig").read()
+        text = io.TextIOWrapper(io.BytesIO(file.read()), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
         raise UserError(f"{table} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8)") from None
+    except Exception as error:  # each archive format has errors of its own
+        raise UserError(f"cannot read {table}: {cause(error)}") from None
+    if "\0" in text:
+        raise UserError(f"{table} holds NUL bytes, as UTF-16 does. Save it as UTF-8 (in Excel: CSV UTF-8)")
+    return text
 
 
 class Metadata:
@@ -77,13 +86,10 @@ class Metadata:
     def add(self, file: File, options: DatasetConfig) -> None:
         table = printable(file.name)
         text = read_text(file, table)
-        if "\0" in text:
-            raise UserError(f"{table} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8)")
         rows = json_rows if file.name.lower().endswith(".jsonl") else csv_rows
         names = dict.fromkeys(name for _, row in rows(text, table) for name in row if name)
         if not names:
-            self.notes.append(f"{table} has no rows")
-            return
+            raise UserError(f"{table} has no rows under a header. Fill it in, or ignore it with --dataset.labels off")
         candidates = columns.named(names, ["filename"]) or columns.named(names, FILE_COLUMNS)
         file_column = columns.choose_column(table, names, options.image_column, candidates, columns.IMAGE_FLAG)
         if file_column is None:

@@ -26,6 +26,12 @@ def holds_bytes(feature: Any) -> bool:
     return getattr(inner, "dtype", None) in ("binary", "large_binary")
 
 
+def stored_elsewhere(name: str, label: str | None, file: Path) -> Encoded | Skipped:
+    if not file.is_file():
+        return Skipped(name, f"there is no file {file}", "unreadable")
+    return Encoded(name, label, file.stat().st_size, file.read_bytes)
+
+
 class Table:
     """Rows are read as plain Arrow values, so that `datasets` decodes nothing."""
 
@@ -52,7 +58,8 @@ class Table:
             if note and note not in notes:
                 notes.append(note)
         self.columns = [image, self.label] if self.label else [image]
-        self.class_names = dict(enumerate(getattr(features.get(self.label), "names", ())))
+        names = getattr(features.get(self.label), "names", None)
+        self.class_names = {-1: None, **dict(enumerate(names))} if names else {}
 
     def entries(self, batches: Iterable[Any], prefix: str, base: Path) -> Iterator[Encoded | Skipped]:
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
@@ -65,7 +72,7 @@ class Table:
             elif isinstance(content, str) and "://" in content:
                 yield Skipped(name, "a URL; download the images first", "unreadable")
             elif isinstance(content, str):
-                yield Encoded(name, label, 0, (base / content).read_bytes)
+                yield stored_elsewhere(name, label, base / content)
             else:
                 yield Skipped(name, "the row has no image", "unreadable")
 

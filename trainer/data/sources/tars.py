@@ -5,6 +5,7 @@
 
 import io
 import json
+import re
 import tarfile
 import zlib
 from collections import Counter
@@ -41,14 +42,18 @@ def members(shard: File, with_content: bool) -> Iterator[tuple[str, bytes | None
 
 
 def sample_key(name: str) -> str:
-    """The files of one WebDataset sample share their name up to its first dot."""
-    return folder_of(name) + name.rpartition("/")[2].partition(".")[0]
+    """A sample's files are named KEY.FIELD. A field starts with a letter, so `cat.1.jpg` and `cat.2.jpg` are apart."""
+    return re.sub(r"\.[a-zA-Z][^/]*$", "", name)
+
+
+def field_of(name: str) -> str:
+    return name[len(sample_key(name)) + 1 :]
 
 
 def find_label(sidecars: list[File], wanted: str | None) -> tuple[File | None, str | None]:
     """From `KEY.cls`, or from a field of `KEY.json`."""
     for file in sorted(sidecars, key=lambda file: file.name.endswith(".json")):
-        field, place = file.name[len(sample_key(file.name)) + 1 :], printable(file.name)
+        field, place = field_of(file.name), printable(file.name)
         try:
             fields: Any = json.loads(file.read()) if field == "json" else {field: file}
             if not isinstance(fields, dict):
@@ -66,7 +71,6 @@ def read_tars(shards: list[File], options: DatasetConfig, is_alone: bool) -> Con
     names = (name for shard in shards for name, _ in members(shard, with_content=False))
     folders = Counter(folder_of(name) for name in names if SUFFIX.search(name) and not is_hidden(name))
     layout = Layout(folders, options if is_alone else options.model_copy(update={"split": None}))
-    wanted_image = options.image_column and f".{options.image_column}"
     labelled = False
 
     def sample(prefix: str, group: Iterator[tuple[str, bytes | None]]) -> Iterator[Encoded | Skipped]:
@@ -78,6 +82,10 @@ def read_tars(shards: list[File], options: DatasetConfig, is_alone: bool) -> Con
             elif isinstance(file := identify(name, len(content), "", partial(io.BytesIO, content)), File):
                 files.append(file)
         sidecars = [file for file in files if not file.is_image]
+        fields = [field_of(file.name) for file in files if file.is_image]
+        if len(fields) > 1 and (sidecars or not is_alone):
+            title = printable(prefix + sample_key(files[0].name))
+            columns.choose_column(f"the sample {title}", fields, options.image_column, fields, columns.IMAGE_FLAG)
         sidecar, label = find_label(sidecars, options.label_column) if options.labels else (None, None)
         labelled |= sidecar is not None
         for file in files:
@@ -87,7 +95,7 @@ def read_tars(shards: list[File], options: DatasetConfig, is_alone: bool) -> Con
                     yield Skipped(name, f"labelled {label!r}, but no image is stored next to it", "missing")
             elif not file.is_image:
                 yield file._replace(name=name).unused()
-            elif wanted_image and not name.endswith(wanted_image):
+            elif options.image_column not in (None, field_of(name)):
                 yield Skipped(name, f"not the field that {columns.IMAGE_FLAG} names")
             elif layout.split and not layout.includes(file.name):
                 yield in_other_split(name, layout.split)

@@ -1,5 +1,6 @@
 """The files of a folder or a zip, in the same order for both."""
 
+import io
 import os
 import re
 import stat
@@ -34,6 +35,8 @@ class File(NamedTuple):
     def unused(self) -> Skipped:
         if RAW_SUFFIX.search(self.name):
             return Skipped(self.name, "a camera RAW file; export it as JPEG or TIFF")
+        if re.search(r"\.(csv|tsv|jsonl|xlsx)$|(^|/)metadata\.\w+$", self.name, re.IGNORECASE):
+            return Skipped(self.name, "a table not in use (labels come from metadata.csv or .jsonl in a folder or zip)")
         if re.search(r"\.(zip|tar|tgz|tar\.\w+|parquet)$", self.name, re.IGNORECASE):
             return Skipped(self.name, "an archive or table, which is read only when given as the data itself")
         return Skipped(self.name, "not an image in a known format")
@@ -79,7 +82,7 @@ def walk_folder(root: Path) -> Iterator[File | Skipped]:
             try:
                 status = os.stat(child_path)  # noqa: PTH116
                 if stat.S_ISREG(status.st_mode):
-                    yield identify(name, status.st_size, file_stamp(status), partial(open, child_path, "rb", 0))
+                    yield identify(name, status.st_size, file_stamp(status), partial(io.FileIO, child_path))
                 elif not stat.S_ISDIR(status.st_mode):
                     yield Skipped(name, "not a regular file")
                 elif any(os.path.samestat(status, other) for other in above):

@@ -1,0 +1,48 @@
+"""Small image files for the data tests."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from trainer.config.dataset import DatasetConfig
+from trainer.data.image_set import ImageSet
+from trainer.data.prepare import prepare
+
+
+def encoded(image: Image.Image, format: str = "PNG", **options) -> bytes:
+    stream = io.BytesIO()
+    image.save(stream, format, **options)
+    return stream.getvalue()
+
+
+def shade(level: int, format: str = "PNG") -> bytes:
+    """A flat grey picture, which its level identifies after any resizing."""
+    return encoded(Image.new("RGB", (12, 12), (level,) * 3), format)
+
+
+def write(folder: Path, files: dict[str, bytes | str | int]) -> Path:
+    """A number stands for a picture of that shade."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        content = shade(content) if isinstance(content, int) else content
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def load(source: Path | str, **options) -> ImageSet:
+    return prepare(str(source), (8, 8), DatasetConfig(**options))
+
+
+def names(images: ImageSet) -> list[str]:
+    return [images.name(row) for row in range(len(images))]
+
+
+def labels_by_shade(images: ImageSet) -> dict[int, str | None]:
+    levels = np.asarray(images.pixels[:, 4, 4, 0]).tolist()
+    return {level: images.classes[at] if at >= 0 else None for level, at in zip(levels, images.labels, strict=True)}
+
+
+def reasons(images: ImageSet, kind: str) -> dict[str, str]:
+    return {entry.file: entry.reason for entry in images.skipped(kind)}
