@@ -54,10 +54,11 @@ def prepare_afresh(folder: Path, options: DatasetConfig) -> None:
         prepare(str(folder), SIZE, options)
 
 
-def cached_batches(examples: Examples) -> None:
-    """Up to flipped floats in [-1, 1], as the blog's are."""
+def cached_batches(examples: Examples, to_floats: bool) -> None:
+    """Training flips and scales on the device. `to_floats` does that here, on the CPU, as the blog's loader does."""
     for batch in islice(Stream(examples, BATCH).loader(), CACHED_BATCHES):
-        examples.clean(batch.stored, batch.flip)
+        if to_floats:
+            examples.clean(batch.stored, batch.flip)
 
 
 def main() -> None:
@@ -89,11 +90,11 @@ def main() -> None:
         os.environ["IMAGO_CACHE"] = cache
         images = prepare(str(folder), SIZE, AS_THE_BLOG)
         examples = Examples(images.pixels, np.arange(len(images)), images.labels)
-        ours, theirs = (
-            CACHED_BATCHES / median_seconds(partial(cached_batches, examples)),
-            len(files) / BATCH / min(epochs),
-        )
-        print(f"batches a second: {ours:,.0f} cached, {theirs:,.2f} the blog's best ({ours / theirs:,.0f}x)")
+        theirs = len(files) / BATCH / min(epochs)
+        print(f"blog loader at its best: {theirs:,.2f} batches a second")
+        for title, to_floats in {"as loaded": False, "flipped and scaled on the CPU": True}.items():
+            ours = CACHED_BATCHES / median_seconds(partial(cached_batches, examples, to_floats))
+            print(f"cached, {title}: {ours:,.0f} batches a second ({ours / theirs:,.0f}x)")
 
 
 if __name__ == "__main__":
