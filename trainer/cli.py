@@ -1,15 +1,20 @@
 """The `imago` command."""
 
 import argparse
+import gc
 import importlib
 import logging
 import os
 import sys
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
-from trainer.errors import UserError
+from trainer.data.text import printable
+from trainer.errors import RankError, UserError
 
+SECONDS_FOR_MAIN_TO_REPORT = 10
 COMMANDS = {
     "train": "Train a model, or continue the run in the same folder.",
     "sample": "Draw images from a run, a checkpoint or an export.",
@@ -38,17 +43,34 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+class AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        with suppress(OSError):  # a closed terminal must not stop a run from saving
+            tqdm.write(as_text(record.getMessage()), file=sys.stderr)
+
+
+def as_text(message: str) -> str:
+    """Messages quote users' file and class names, which must not steer the terminal."""
+    return "\n".join(map(printable, message.split("\n")))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """Results go to stdout. Everything else goes through the `trainer` logger to stderr, from the main rank only."""
+    gc.set_threshold(100_000)  # importing torch would otherwise spend a second collecting garbage
     is_main = os.environ.get("RANK", "0") == "0"
     logger = logging.getLogger("trainer")
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.handlers, logger.propagate = [AboveTheBar()], False
     logger.setLevel(logging.INFO if is_main else logging.ERROR)
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         arguments.command(arguments)
-    except UserError as error:
-        sys.exit(f"error: {error}")
+    except (UserError, OSError) as error:
+        if not is_main and isinstance(error, UserError) and not isinstance(error, RankError):
+            # The main rank has the same message, and once it has exited the launcher ends this one.
+            time.sleep(SECONDS_FOR_MAIN_TO_REPORT)
+        sys.exit(f"error: {as_text(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)
 

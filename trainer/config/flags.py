@@ -1,6 +1,7 @@
 """Command-line flags made from the fields of a section, and their values read back into one."""
 
 import argparse
+import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -28,6 +29,27 @@ def fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fiel
             yield prefix + name, field
 
 
+def flatten(nested: Mapping[Any, Any], section: type[Section]) -> Options:
+    """Dotted names from nested or dotted keys, spelled with dashes or underscores. An unknown key is an error."""
+    known = dict(fields(section))
+    flat: Options = {}
+    for key, value in nested.items():
+        name = str(key).strip().replace("-", "_").lower()
+        if name in known:
+            found = {name: value}
+        elif any(option.startswith(f"{name}.") for option in known):
+            if not isinstance(value, Mapping | None):
+                raise UserError(f"`{key}` is a section, so it needs options under it, not the value {value!r}")
+            found = flatten({f"{name}.{inner}": each for inner, each in (value or {}).items()}, section)
+        else:
+            close = difflib.get_close_matches(name, known, n=1)
+            raise UserError(f"unknown option `{key}`" + (f"; did you mean `{close[0]}`?" if close else ""))
+        if repeated := found.keys() & flat.keys():
+            raise UserError(f"`{repeated.pop()}` is given twice")
+        flat |= found
+    return flat
+
+
 def choices(annotation: Any) -> list[str]:
     if annotation is bool:
         return ["on", "off"]
@@ -44,14 +66,16 @@ def describe_default(field: FieldInfo) -> str:
     return "" if field.default in (None, {}) else str(field.default)
 
 
-def add_flags(parser: argparse.ArgumentParser, section: type[Section], prefix: str = "") -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, section: type[Section], prefix: str = "", show_defaults: bool = True
+) -> None:
     """Values stay text, and absent flags stay absent, so that `validate` sees just what was typed."""
     groups: dict[str, Any] = {"": parser}
     for name, field in fields(section, prefix):
         title, _, last = name.rpartition(".")
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
-        allowed, default = choices(field.annotation), describe_default(field)
+        allowed, default = choices(field.annotation), describe_default(field) if show_defaults else ""
         groups[title].add_argument(
             *dict.fromkeys([flag(name), f"--{name}"]),
             dest=name,
@@ -77,8 +101,9 @@ def validate(section: type[S], options: Mapping[str, Any], prefix: str = "") -> 
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ")
-        name = prefix + ".".join(str(part) for part in problem["loc"] if isinstance(part, str))
-        raise UserError(f"{flag(name)} {problem['input']!r}: {reason}" if problem["loc"] else reason) from None
+        location = prefix + ".".join(map(str, problem["loc"])) + "."
+        culprits = [f"{flag(name)} {value!r}: " for name, value in options.items() if location.startswith(f"{name}.")]
+        raise UserError("".join(culprits) + reason) from None
 
 
 def read_flags(arguments: argparse.Namespace, section: type[S], prefix: str = "") -> S:

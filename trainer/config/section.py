@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PositiveInt
 
 
 class Section(BaseModel):
@@ -40,3 +40,4 @@ Size = Annotated[
     tuple[PositiveInt, PositiveInt], BeforeValidator(_height_and_width), PlainSerializer(format_size, when_used="json")
 ]
 Counts = Annotated[tuple[PositiveInt, ...], BeforeValidator(_comma_separated)]
+Probability = Annotated[float, Field(ge=0, lt=1)]

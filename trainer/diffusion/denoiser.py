@@ -13,32 +13,27 @@ def per_image(values: Tensor) -> Tensor:
 
 
 class Denoiser(nn.Module):
-    """Estimates the clean image from clean + σ·noise. Only the network runs in reduced precision.
+    """Estimates the clean image from clean + σ·noise. Only the network runs in `dtype`; all else is float32."""
 
-    The process is applied around `mean`, the data's mean image (or zero), so that an untrained network predicts it.
-    """
-
-    mean: Tensor
-
-    def __init__(self, network: nn.Module, process: Process, shape: tuple[int, int, int]) -> None:
+    def __init__(self, network: nn.Module, process: Process, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.network, self.process = network, process
-        self.register_buffer("mean", torch.zeros(shape))
+        self.network, self.process, self.dtype = network, process, dtype
 
     def forward(self, noisy: Tensor, sigma: Tensor, condition: Tensor) -> Tensor:
         # noisy: (B, C, H, W); sigma: (B,); condition: (B, K), all zero for "no class, not augmented"
-        c_skip, c_out, c_in = self.process.scalings(per_image(sigma))
-        centred = noisy - self.mean
-        scaled = (c_in * centred).contiguous(memory_format=torch.channels_last)
-        output = self.network(scaled, self.process.time(sigma), condition)
-        return self.mean + c_skip * centred + c_out * output.float()
+        time = self.process.time(sigma)
 
-    def pure_noise(self, noise: Tensor, sigma: float) -> Tensor:
-        """Where sampling starts: the point at which the network sees exactly `noise`."""
-        return self.mean + noise / self.process.scalings(torch.tensor(sigma)).c_in.item()
+        def predict(x: Tensor) -> Tensor:
+            with torch.autocast(x.device.type, self.dtype, enabled=self.dtype != torch.float32):
+                return self.network(x.contiguous(memory_format=torch.channels_last), time, condition).float()
+
+        with torch.autocast(noisy.device.type, enabled=False):
+            return self.process.estimate(noisy, per_image(sigma), predict)
 
 
-def denoising_loss(process: Process, estimate: Tensor, clean: Tensor, sigma: Tensor, norm: Literal["l1", "l2"]) -> Tensor:
+def denoising_loss(
+    process: Process, estimate: Tensor, clean: Tensor, sigma: Tensor, norm: Literal["l1", "l2"]
+) -> Tensor:
     """The error of the network's own output: of the noise for DDPM, of the velocity for a flow, and so on."""
     error = (estimate - clean) / process.scalings(per_image(sigma)).c_out
     return (error.abs() if norm == "l1" else error.square()).mean()

@@ -5,7 +5,8 @@ A process that also scales the signal, as DDPM and rectified flow do, folds that
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 
 # Few-step schedules start no higher: the signal is gone by here, and a huge first step upsets second-order solvers.
 HIGHEST_USEFUL_SIGMA = 160.0
+
+Predict = Callable[[Tensor], Tensor]
 
 
 class Scalings(NamedTuple):
@@ -24,6 +27,22 @@ class Scalings(NamedTuple):
 
 
 class Process(nn.Module, ABC):
+    """σ has the shape (B, 1, 1, 1) wherever it meets images."""
+
+    views = 1
+    """How many images of x's shape the network is given, stacked as channels."""
+
+    def fit(self, clean: Tensor) -> None:
+        """Learns what it needs to know of the data from a sample of it."""
+
+    def estimate(self, noisy: Tensor, sigma: Tensor, predict: Predict) -> Tensor:
+        c_skip, c_out, c_in = self.scalings(sigma)
+        return c_skip * noisy + c_out * predict(c_in * noisy)
+
+    def pure_noise(self, noise: Tensor, sigma: Tensor) -> Tensor:
+        """Where sampling starts: the point at which the network sees exactly `noise`."""
+        return noise / self.scalings(sigma).c_in
+
     @abstractmethod
     def scalings(self, sigma: Tensor) -> Scalings: ...
 
@@ -53,17 +72,24 @@ def cosine_betas(steps: int = 1000, offset: float = 0.008) -> Tensor:
 
 
 class DDPM(Process):
-    """Ho et al. 2020: the network sees √ᾱ·clean + √(1-ᾱ)·noise and predicts the noise, so σ² = (1-ᾱ)/ᾱ."""
+    """Ho et al. 2020: the network sees √ᾱ·clean + √(1-ᾱ)·noise, so σ² = (1-ᾱ)/ᾱ.
+
+    It predicts the noise, the clean image, or the velocity of Salimans and Ho 2022.
+    """
 
     sigmas: Tensor
 
-    def __init__(self, betas: Tensor) -> None:
+    def __init__(self, betas: Tensor, prediction: Literal["noise", "velocity", "clean"] = "noise") -> None:
         super().__init__()
+        self.prediction = prediction
         alpha_bar = (1 - betas).cumprod(0)
         self.register_buffer("sigmas", ((1 - alpha_bar) / alpha_bar).sqrt().float(), persistent=False)
 
     def scalings(self, sigma: Tensor) -> Scalings:
-        return Scalings(torch.ones_like(sigma), -sigma, (1 + sigma**2).rsqrt())
+        c_in, one = (1 + sigma**2).rsqrt(), torch.ones_like(sigma)
+        if self.prediction == "velocity":
+            return Scalings(c_in**2, -sigma * c_in, c_in)
+        return Scalings(one, -sigma, c_in) if self.prediction == "noise" else Scalings(0 * one, one, c_in)
 
     def time(self, sigma: Tensor) -> Tensor:
         """The index of σ in the schedule, interpolated where σ lies between two steps."""
@@ -97,9 +123,14 @@ class LogNormalProcess(Process):
 class EDM(LogNormalProcess):
     """Karras et al. 2022: the network's input and its target have unit variance at every noise level."""
 
-    def __init__(self, noise_mean: float, noise_std: float, sigma_data: float) -> None:
+    sigma_data: Tensor
+
+    def __init__(self, noise_mean: float, noise_std: float) -> None:
         super().__init__(noise_mean, noise_std)
-        self.sigma_data = sigma_data
+        self.register_buffer("sigma_data", torch.tensor(0.5))
+
+    def fit(self, clean: Tensor) -> None:
+        self.sigma_data.copy_(clean.square().mean().sqrt().clamp(min=0.05))
 
     def scalings(self, sigma: Tensor) -> Scalings:
         """Equation 7."""

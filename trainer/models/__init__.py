@@ -1,4 +1,5 @@
 """Networks. Plain torch.
 
-Each is called as `network(x, time, condition)`, with shapes (B, C, H, W), (B,) and (B, K), and returns x's shape.
+Each is called as `network(x, time, condition)`, with shapes (B, inputs, H, W), (B,) and (B, conditions), and returns
+(B, outputs, H, W).
 """

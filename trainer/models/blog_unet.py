@@ -52,7 +52,9 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         pixels = self.norm(x).permute(0, 2, 3, 1)
-        q, k, v = self.qkv(pixels.flatten(1, 2)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)  # (B, heads, N, D)
+        q, k, v = (
+            self.qkv(pixels.flatten(1, 2)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        )  # (B, heads, N, D)
         if self.linear:
             attended = q.softmax(-1) @ (k.softmax(-2).mT @ v * HEAD_WIDTH**-0.5)
         else:
@@ -84,7 +86,7 @@ class Up(Level):
 
 
 class BlogUNet(nn.Module):
-    def __init__(self, channels: int, conditions: int, widths: Sequence[int], dropout: float) -> None:
+    def __init__(self, inputs: int, outputs: int, conditions: int, widths: Sequence[int], dropout: float) -> None:
         super().__init__()
         self.dim, bottom = widths[0], widths[-1]
         embedding_width = 4 * self.dim
@@ -93,18 +95,20 @@ class BlogUNet(nn.Module):
             nn.Linear(self.dim, embedding_width), nn.GELU(), nn.Linear(embedding_width, embedding_width)
         )
         self.condition = ConditionEmbedding(conditions, embedding_width)
-        self.stem = nn.Conv2d(channels, self.dim, 1)
+        self.stem = nn.Conv2d(inputs, self.dim, 1)
         self.down, self.up = nn.ModuleList(), nn.ModuleList()
         for level, (narrow, wide) in enumerate(pairwise([self.dim, *widths])):
             # Space-to-depth and a 1×1 convolution are together a 2×2 convolution of stride 2.
             shrink = nn.Conv2d(narrow, wide, 2, 2) if level < len(widths) - 1 else nn.Conv2d(narrow, wide, 3, padding=1)
             enlarge = nn.Upsample(scale_factor=2) if level > 0 else nn.Identity()
             self.down.append(Down(narrow, narrow, *shared, shrink))
-            self.up.insert(0, Up(wide + narrow, wide, *shared, nn.Sequential(enlarge, nn.Conv2d(wide, narrow, 3, 1, 1))))
+            self.up.insert(
+                0, Up(wide + narrow, wide, *shared, nn.Sequential(enlarge, nn.Conv2d(wide, narrow, 3, 1, 1)))
+            )
         self.middle_first, self.middle_second = Block(bottom, bottom, *shared), Block(bottom, bottom, *shared)
         self.middle_attention = Attention(bottom, linear=False)
         self.last = Block(2 * self.dim, self.dim, *shared)
-        self.head = nn.Conv2d(self.dim, channels, 1)
+        self.head = nn.Conv2d(self.dim, outputs, 1)
 
     def forward(self, x: Tensor, time: Tensor, condition: Tensor) -> Tensor:
         embedding = F.silu(self.condition(self.time(sinusoids(time, self.dim, highest=1, lowest=1e-4)), condition))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -24,7 +23,9 @@ class Block(nn.Module):
         self.modulation = zeroed(nn.Linear(embedding_width, 2 * width))
         self.dropout = nn.Dropout(dropout)
         self.second = zeroed(nn.Conv2d(width, width, 3, padding=1, bias=False))
-        self.attention = SelfAttention(width, math.gcd(width, max(1, width // ATTENTION_HEAD_WIDTH))) if attend else None
+        self.attention = (
+            SelfAttention(width, math.gcd(width, max(1, width // ATTENTION_HEAD_WIDTH))) if attend else None
+        )
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         scale, shift = self.modulation(embedding)[:, :, None, None].chunk(2, dim=1)
@@ -43,7 +44,8 @@ class Level(nn.Module):
     def __init__(self, widths: Sequence[int], depth: int, embedding_width: int, dropout: float, attended: int) -> None:
         super().__init__()
         width, *lower = widths
-        blocks = [Block(width, embedding_width, dropout, attend=len(widths) <= attended) for _ in range(2 * depth)]
+        count = 2 * depth if lower else depth  # the lowest level has no way up
+        blocks = [Block(width, embedding_width, dropout, attend=len(widths) <= attended) for _ in range(count)]
         self.down, self.up = nn.ModuleList(blocks[:depth]), nn.ModuleList(blocks[depth:])
         self.below = Level(lower, depth, embedding_width, dropout, attended) if lower else None
         if lower:
@@ -64,15 +66,23 @@ class UNet(nn.Module):
     """Works on patches, with attention at the `attended` lowest levels. It pads, so it takes any size."""
 
     def __init__(
-        self, channels: int, conditions: int, widths: Sequence[int], depth: int, patch: int, dropout: float, attended: int
+        self,
+        inputs: int,
+        outputs: int,
+        conditions: int,
+        widths: Sequence[int],
+        depth: int,
+        patch: int,
+        dropout: float,
+        attended: int,
     ) -> None:
         super().__init__()
         self.patch, self.stride = patch, patch * 2 ** (len(widths) - 1)
         self.embedding = Embedding(widths[-1], conditions)
-        self.stem = nn.Conv2d(channels, widths[0], patch + 2, stride=patch, padding=1)
+        self.stem = nn.Conv2d(inputs, widths[0], patch + 2, stride=patch, padding=1)
         self.levels = Level(widths, depth, widths[-1], dropout, attended)
         self.head_gain = zeroed(nn.Linear(widths[-1], widths[0]))
-        self.head = zeroed(nn.Conv2d(widths[0], channels * patch**2, 3, padding=1))
+        self.head = zeroed(nn.Conv2d(widths[0], outputs * patch**2, 3, padding=1))
 
     def forward(self, x: Tensor, time: Tensor, condition: Tensor) -> Tensor:
         height, width = x.shape[-2:]

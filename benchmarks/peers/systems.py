@@ -1,0 +1,193 @@
+"""The peers. Each calls its own library for the network, the loss and the sampler.
+
+`step()` takes one training step, and `sample(count, sampler)` gives images in [-1, 1].
+"""
+
+import copy
+import tempfile
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.peers.common import Setup, batches
+
+SAMPLING_STEPS = 20
+
+
+class DDPMPeer:
+    samplers = ("dpmsolver++", "sde-dpmsolver++")
+
+    def __init__(self, setup: Setup, network: torch.nn.Module) -> None:
+        from diffusers import DDPMScheduler
+
+        self.setup, self.network, self.scheduler = setup, setup.placed(network), DDPMScheduler()
+
+    def noisy(self, clean: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        noise, time = torch.randn_like(clean), torch.randint(1000, (len(clean),), device=clean.device)
+        return self.scheduler.add_noise(clean, noise, time), time, noise
+
+    def sample(self, count: int, sampler: str) -> torch.Tensor:
+        from diffusers import DPMSolverMultistepScheduler
+
+        scheduler = DPMSolverMultistepScheduler(algorithm_type=sampler, thresholding=True, timestep_spacing="trailing")
+        scheduler.set_timesteps(SAMPLING_STEPS)
+        x = torch.randn(count, 3, self.setup.size, self.setup.size, device=self.setup.device)
+        for time in scheduler.timesteps:
+            x = scheduler.step(self.predict(x, time.expand(count).to(x.device)).float(), time, x).prev_sample
+        return x
+
+
+class Blog(DDPMPeer):
+    """The post's loop around our copy of its network: eager, fp32, decoding each epoch, reading each loss."""
+
+    def __init__(self, setup: Setup) -> None:
+        from trainer.models.blog_unet import BlogUNet
+
+        super().__init__(setup, BlogUNet(3, 3, 0, [setup.size * multiplier for multiplier in (1, 2, 4, 8)], 0.0))
+        self.optimizer = torch.optim.Adam(self.network.parameters(), 1e-4)
+        self.batches = batches(setup, decode_once=False)
+
+    def predict(self, x: torch.Tensor, time: torch.Tensor) -> torch.Tensor:
+        return self.network(x, time.float(), x.new_zeros(len(x), 0))
+
+    def step(self) -> None:
+        noisy, time, noise = self.noisy(next(self.batches))
+        loss = F.l1_loss(self.predict(noisy, time), noise)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        loss.item()
+
+
+class Diffusers(DDPMPeer):
+    """The settings of diffusers' unconditional training example."""
+
+    def __init__(self, setup: Setup) -> None:
+        from diffusers import EMAModel, UNet2DModel
+
+        attention = ["Attn" * (level == 4) for level in range(6)]
+        network = UNet2DModel(
+            setup.size,
+            block_out_channels=(128, 128, 256, 256, 512, 512),
+            down_block_types=[f"{kind}DownBlock2D" for kind in attention],
+            up_block_types=[f"{kind}UpBlock2D" for kind in reversed(attention)],
+        )
+        super().__init__(setup, network)
+        self.ema = EMAModel(network.parameters(), use_ema_warmup=True, power=0.75)
+        self.optimizer = torch.optim.AdamW(network.parameters(), 1e-4, (0.95, 0.999), weight_decay=1e-6)
+        self.batches = batches(setup, decode_once=True)
+
+    def predict(self, x: torch.Tensor, time: torch.Tensor) -> torch.Tensor:
+        with self.setup.autocast():
+            return self.network(x, time).sample
+
+    def step(self) -> None:
+        noisy, time, noise = self.noisy(next(self.batches))
+        F.mse_loss(self.predict(noisy, time).float(), noise).backward()
+        torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.ema.step(self.network.parameters())
+
+    def sample(self, count: int, sampler: str) -> torch.Tensor:
+        self.ema.copy_to(self.network.parameters())
+        return super().sample(count, sampler)
+
+
+class Lucidrains:
+    """denoising-diffusion-pytorch, through its own Trainer."""
+
+    samplers = ("ddim",)
+
+    def __init__(self, setup: Setup) -> None:
+        from denoising_diffusion_pytorch import GaussianDiffusion, Trainer, Unet
+
+        network = Unet(setup.size, dim_mults=(1, 2, 4, 8), flash_attn=setup.bf16 and setup.device.type == "cuda")
+        self.trainer = Trainer(
+            GaussianDiffusion(network, image_size=setup.size, sampling_timesteps=SAMPLING_STEPS),
+            setup.data,
+            train_batch_size=setup.batch,
+            amp=setup.bf16,
+            mixed_precision_type="bf16",
+            calculate_fid=False,
+            save_and_sample_every=10**9,
+            results_folder=tempfile.mkdtemp(),
+        )
+        setup.placed(network)
+        self.trainer.accelerator.print = lambda *message: None
+
+    def step(self) -> None:
+        self.trainer.train_num_steps = self.trainer.step + 1
+        self.trainer.train()
+
+    def sample(self, count: int, sampler: str) -> torch.Tensor:
+        return self.trainer.ema.ema_model.eval().sample(count) * 2 - 1
+
+
+class KDiffusion:
+    """k-diffusion's butterfly config, with the step of its train.py, which is not in its package."""
+
+    samplers = ("dpmpp_2m", "dpmpp_2m_sde", "euler_ancestral")
+    model = {"depths": [2, 4, 4], "channels": [128, 256, 512], "mapping_out": 256, "dropout_rate": 0.05}  # noqa: RUF012
+    adam = {"lr": 1e-4, "betas": (0.95, 0.999)}  # noqa: RUF012
+
+    def __init__(self, setup: Setup) -> None:
+        import k_diffusion
+
+        self.library, self.setup = k_diffusion, setup
+        model = {
+            "type": "image_v1",
+            "input_channels": 3,
+            "input_size": [setup.size, setup.size],
+            "self_attn_depths": [False, True, True],
+            "loss_weighting": "soft-min-snr",
+            "sigma_data": 0.5,
+            "sigma_min": 1e-2,
+            "sigma_max": 80,
+            "sigma_sample_density": {"type": "cosine-interpolated"},
+        }
+        config = k_diffusion.config.load_config({"model": model | self.model | setup.tuning.get("model", {})})
+        network = k_diffusion.config.make_model(config).to(setup.device)
+        wrap = k_diffusion.config.make_denoiser_wrapper(config)
+        self.average = wrap(copy.deepcopy(network).eval())
+        self.denoiser = wrap(setup.placed(network))
+        self.sigmas = k_diffusion.config.make_sample_density(config["model"])
+        adam = self.adam | setup.tuning.get("adam", {})
+        self.optimizer = torch.optim.AdamW(
+            network.param_groups(adam["lr"]), eps=1e-6, weight_decay=1e-3, fused=True, **adam
+        )
+        self.ema_schedule = k_diffusion.utils.EMAWarmup(power=0.6667, max_value=0.9999)
+        self.batches = batches(setup, decode_once=True)
+
+    def step(self) -> None:
+        clean = next(self.batches)
+        sigma = self.sigmas([len(clean)], device=clean.device)
+        with self.setup.autocast():
+            loss = self.denoiser.loss(clean, torch.randn_like(clean), sigma).mean()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.denoiser.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.library.utils.ema_update(self.denoiser, self.average, self.ema_schedule.get_value())
+        self.ema_schedule.step()
+
+    def sample(self, count: int, sampler: str) -> torch.Tensor:
+        sigmas = self.library.sampling.get_sigmas_karras(SAMPLING_STEPS, 1e-2, 80, device=self.setup.device)
+        x = 80 * torch.randn(count, 3, self.setup.size, self.setup.size, device=self.setup.device)
+        return getattr(self.library.sampling, f"sample_{sampler}")(self.average, x, sigmas, disable=True)
+
+
+class KDiffusionTuned(KDiffusion):
+    """Shrunk, and with a higher rate, for a budget of minutes on a CPU."""
+
+    model = {"patch_size": 2, "depths": [1, 1, 1], "channels": [64, 64, 128], "mapping_out": 128}  # noqa: RUF012
+    adam = {"lr": 2e-3, "betas": (0.9, 0.99)}  # noqa: RUF012
+
+
+PEERS = {
+    "blog": Blog,
+    "lucidrains": Lucidrains,
+    "diffusers": Diffusers,
+    "k-diffusion": KDiffusion,
+    "k-diffusion-tuned": KDiffusionTuned,
+}

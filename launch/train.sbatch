@@ -1,0 +1,87 @@
+#!/bin/bash
+# sbatch [site flags] launch/train.sbatch [training options]
+#
+# Trains on every GPU of every node of the job, and requeues itself until the run is finished. See docs/clusters.md.
+#
+#SBATCH --job-name=imago
+#SBATCH --ntasks-per-node=1
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@180
+set -u
+
+python=${IMAGO_PYTHON:-python3}
+ranks_per_node=${IMAGO_RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+seconds_to_save=120
+most_idle_attempts=3
+
+# The warning comes to this script alone, because it would kill the launchers. The trainer sees the file.
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+warned_at=
+terminated=
+trap 'warned_at=$SECONDS; touch "$scratch/stop"' USR1
+trap 'terminated=1; touch "$scratch/stop"' TERM
+
+read_status() {
+    local line
+    line=$("$python" -m trainer.cli status "${options[@]}") || exit 1
+    read -r state saved_step folder <<<"$line"
+}
+
+# In a job array, %a stands for the task's number, and sweep=a,b,c for that entry of the list.
+options=("$@")
+if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
+    task=$SLURM_ARRAY_TASK_ID
+    options=()
+    for option in "$@"; do
+        if [[ $option == sweep=* ]]; then
+            IFS=, read -ra entries <<<"${option#sweep=}"
+            option=${entries[task]:?the list in $option has no entry $task (they count from 0)}
+        fi
+        options+=("${option//%a/$task}")
+    done
+    [[ "${options[*]}" == "$*" ]] && options=(--seed "$task" "$@") # with nothing else to vary
+    read_status
+    options+=(--out "$folder/task-$task")
+fi
+read_status
+first_step=$saved_step
+
+launch=("$python" -m accelerate.commands.launch --quiet --mixed_precision no --dynamo_backend no)
+launch+=(--num_machines "$SLURM_JOB_NUM_NODES" --num_processes $((SLURM_JOB_NUM_NODES * ranks_per_node)))
+if ((SLURM_JOB_NUM_NODES * ranks_per_node > 1)); then
+    # This script runs on the first node, so a port that is free here is free for the rendezvous.
+    first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+    address=$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')
+    port=$("$python" -c 'import socket; print(socket.create_server(("", 0)).getsockname()[1])')
+    launch+=(--multi_gpu --rdzv_backend static --main_process_ip "$address" --main_process_port "$port")
+fi
+# shellcheck disable=SC2016  # each node expands its own number
+on_each_node=(bash -c 'exec "${@/#--machine_rank=NODE/--machine_rank=$SLURM_NODEID}"' -)
+srun --ntasks "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1 --kill-on-bad-exit "${on_each_node[@]}" \
+    "${launch[@]}" --machine_rank=NODE -m trainer.train "${options[@]}" --stop.file "$scratch/stop" &
+job=$!
+
+# A trainer that is still preparing data cannot answer the warning, and has nothing to lose by being requeued.
+is_overdue() { [[ -n $warned_at ]] && ((SECONDS - warned_at > seconds_to_save)); }
+while kill -0 "$job" 2>/dev/null && ! is_overdue; do sleep 0.5; done
+exit_code=0
+is_overdue || wait "$job" || exit_code=$?
+
+read_status
+[[ $state == finished && $exit_code == 0 ]] && exit 0
+if [[ -n $terminated ]]; then
+    # TERM is a preemption or scancel. Only the first sets PreemptTime, and only the first must come back.
+    scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]' && [[ $state != failed ]] || exit "$exit_code"
+elif [[ -z $warned_at || $exit_code != 0 ]]; then
+    exit "$exit_code" # a failure, or a stop that the user asked for
+elif [[ $saved_step == "$first_step" ]]; then
+    mkdir -p "$folder" && echo "$SLURM_JOB_ID $saved_step" >>"$folder/.idle-attempts"
+    if (($(grep -cx "$SLURM_JOB_ID $saved_step" "$folder/.idle-attempts") >= most_idle_attempts)); then
+        echo "error: $most_idle_attempts attempts in a row ended before their first step; ask for a longer --time" >&2
+        exit 1
+    fi
+fi
+echo "Requeueing at step $saved_step."
+scontrol requeue "$SLURM_JOB_ID"

@@ -1,0 +1,166 @@
+"""diffusers in and out, fine-tuning, latents, the transformer and users' own networks."""
+
+import json
+import os
+import shutil
+import sys
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import trainer
+from tests.support.images import read_images, write_shapes
+from tests.support.runs import (
+    assert_same_end,
+    completed,
+    imago,
+    launch_command,
+    losses,
+    options,
+    refusal,
+    rewind,
+    train,
+)
+from trainer.storage.opening import open_model
+
+DIFFUSERS = '--recipe diffusers --model.widths 8,8 --model.options {"norm_num_groups":4}'
+CUSTOM = '--model.target examples.tiny_network:Tiny --model.options {"width":8}'
+
+
+@pytest.fixture(scope="module")
+def pipeline(tmp_path_factory):
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
+    unet = diffusers.UNet2DModel(8, block_out_channels=(8, 16), norm_num_groups=4, flip_sin_to_cos=False, **blocks)
+    scheduler = diffusers.DDPMScheduler(200, beta_end=0.05, prediction_type="v_prediction")
+    folder = tmp_path_factory.mktemp("pipeline")
+    diffusers.DDPMPipeline(unet, scheduler).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def autoencoder(tmp_path_factory):
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    folder = tmp_path_factory.mktemp("autoencoder")
+    diffusers.AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=4, scaling_factor=3, **blocks).save_pretrained(
+        folder
+    )
+    return folder
+
+
+def assert_diffusers_gives_our_samples(folder, ours):
+    theirs = diffusers.DDPMPipeline.from_pretrained(folder)
+    scheduler = diffusers.DDIMScheduler.from_config(theirs.scheduler.config, timestep_spacing="trailing")
+    generator = torch.Generator().manual_seed(0)
+    expected = diffusers.DDIMPipeline(theirs.unet, scheduler)(
+        2, generator, num_inference_steps=10, use_clipped_model_output=True, output_type="np"
+    ).images
+    noise = torch.randn(2, 3, 8, 8, generator=generator.manual_seed(0))
+    *_, last = ours.states(range(2), 0, noise=noise, sampler="ddim", steps=10, guidance=0)
+    assert np.abs(ours.decoded(last) - 255 * expected).max() < 1
+    assert expected.std() > 0.05
+
+
+@pytest.mark.parametrize("kind", ["diffusers", "transformer", "custom", "latent", "fine-tune"])
+def test_each_kind_trains_resumes_exactly_exports_and_samples(shapes, tmp_path, kind, pipeline, autoencoder):
+    network = {
+        "diffusers": DIFFUSERS,
+        "transformer": "--recipe dit-s --model.widths 32 --model.depth 2 --model.checkpointing",
+        "custom": CUSTOM,
+        "latent": f"--recipe latent --model.autoencoder {autoencoder}",
+        "fine-tune": f"--init {pipeline}",
+    }[kind]
+    whole = train(shapes, tmp_path / "whole", network=network)
+    resumed = rewind(shutil.copytree(whole, tmp_path / "resumed"), 4)
+    assert_same_end(train(shapes, resumed, network=network), whole)
+    imago("export", whole, "--out", tmp_path / "model")
+    exported, direct = (np.stack(trainer.load(each, trust_code=True).sample(2)) for each in (tmp_path / "model", whole))
+    assert exported.shape == (2, 8, 8, 3) and np.array_equal(exported, direct)
+    assert all(str(tmp_path.parent) not in path.read_text() for path in tmp_path.glob("model/**/*.json"))
+
+
+def test_a_diffusers_pipeline_samples_as_in_diffusers(pipeline):
+    assert_diffusers_gives_our_samples(pipeline, trainer.load(pipeline, precision="fp32"))
+
+
+def test_an_exported_pipeline_gives_our_samples(shapes, tmp_path):
+    run = train(shapes, tmp_path / "run", network=DIFFUSERS)
+    imago("export", run, "--format", "diffusers", "--out", tmp_path / "pipeline")
+    assert_diffusers_gives_our_samples(tmp_path / "pipeline", trainer.load(run, precision="fp32"))
+
+
+def test_a_network_that_diffusers_lacks_names_the_recipe_that_exports(trained, tmp_path):
+    assert "--recipe diffusers" in refusal("export", trained, "--format", "diffusers", "--out", tmp_path / "out")
+
+
+def test_without_diffusers_the_extra_is_named(pipeline, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    assert "imago-diffusion[diffusers]" in refusal("sample", pipeline, "--out", tmp_path)
+
+
+def test_pickled_weights_are_not_read(pipeline, tmp_path):
+    copy = shutil.copytree(pipeline, tmp_path / "copy")
+    (copy / "unet/diffusion_pytorch_model.safetensors").unlink()
+    torch.save(
+        diffusers.UNet2DModel.from_pretrained(pipeline / "unet").state_dict(), copy / "unet/diffusion_pytorch_model.bin"
+    )
+    assert "safetensors" in refusal("sample", copy, "--out", tmp_path / "out")
+
+
+def test_fine_tuning_starts_from_the_model_and_matches_classes_by_name(trained, tmp_path):
+    data = write_shapes(tmp_path / "data", 9, seed=5, classes=("ball", "cube", "square"))
+    run = train(data, tmp_path / "run", "--init", trained, "--optimizer.lr", 1e-12, "--steps", 1, network="")
+    before, after = open_model(str(trained)).weights, open_model(str(run)).weights
+    old, new = (weights.pop("network.embedding.condition.vectors") for weights in (before, after))
+    torch.testing.assert_close(after, before)
+    torch.testing.assert_close(new, torch.cat([torch.zeros_like(old[:2]), old[1:]]))
+
+    gentle = open_model(str(train(data, tmp_path / "other", "--init", trained, "--size", 12, network=""))).config
+    assert gentle.optimizer.lr < open_model(str(trained)).config.optimizer.lr / 4
+    assert "--model.widths" in refusal("train", *options(data, tmp_path / "no", "--init", trained, "--model.widths", 8))
+
+
+def test_two_ranks_encode_the_latents_that_the_autoencoder_gives(shapes, tmp_path, autoencoder, monkeypatch):
+    network = f"--model.autoencoder {autoencoder} --model.widths 8"
+    one = train(shapes, tmp_path / "one", network=network)
+    monkeypatch.setenv("IMAGO_CACHE", str(tmp_path / "cache"))
+    completed(launch_command(2, *options(shapes, tmp_path / "two", network=network)))
+    assert losses(tmp_path / "two") == pytest.approx(losses(one), rel=1e-3)
+
+    imago("inspect", shapes, "--size", 8, "--save", tmp_path / "prepared")
+    first = json.loads((one / "images.jsonl").read_text().splitlines()[1])["file"]
+    image = torch.tensor(np.asarray(Image.open(tmp_path / "prepared" / first))).permute(2, 0, 1) / 127.5 - 1
+    expected = diffusers.AutoencoderKL.from_pretrained(autoencoder).encode(torch.stack([image, image.flip(2)]))
+    stored = np.fromfile(max(tmp_path.glob("cache/latents/*"), key=lambda path: path.stat().st_size), np.float16)
+    assert stored[:128] == pytest.approx(3 * expected.latent_dist.mean.flatten().detach().numpy(), abs=0.01)
+
+
+def test_a_stored_model_imports_no_code_unless_asked(shapes, tmp_path, monkeypatch):
+    run = train(shapes, tmp_path / "run", network=CUSTOM)
+    imago("export", run, "--out", tmp_path / "model")
+    monkeypatch.delitem(sys.modules, "examples.tiny_network")
+    for arguments in (
+        ("sample", tmp_path / "model", "--out", tmp_path / "out"),
+        ("train", "--out", run, "--steps", 20),
+        ("train", *options(shapes, tmp_path / "tuned", "--init", tmp_path / "model", network="")),
+    ):
+        assert "--trust-code" in refusal(*arguments)
+    assert "examples.tiny_network" not in sys.modules
+    imago("sample", tmp_path / "model", "--out", tmp_path / "out", "--trust-code", "--sampler", "heun")
+
+
+def test_an_export_loads_by_hub_id(trained, tmp_path):
+    """From the Hub's own cache layout, as after `hf download`."""
+    repository = tmp_path / "hub/models--someone--shapes"
+    imago("export", trained, "--out", repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    completed(
+        [sys.executable, "-m", "trainer.cli", "sample", "someone/shapes", "--out", tmp_path / "out"], env=environment
+    )
+    assert np.abs(read_images(tmp_path / "out")[:2] - np.stack(trainer.load(trained).sample(2))).max() <= 1

@@ -1,0 +1,152 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.runs import refusal
+from trainer.config.derive import Facts, derived, paced
+from trainer.config.flags import fields
+from trainer.config.layers import RECIPES, given_options, new_config
+from trainer.config.run import Config
+from trainer.errors import UserError
+
+CLEAN = "size: 48x80\nregularize: false\noptimizer:\n  lr: 0.0001\nmodel:\n  widths: [32, 64]\nheld_out: 5\n"
+
+
+def from_file(tmp_path, content, **flags):
+    (tmp_path / "config.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return new_config(given_options(flags, tmp_path / "config.yaml"))
+
+
+def facts(images=1000, side=64, ranks=1, flops=8e10):
+    return Facts(images, (3, side, side), 0, ranks, flops > 1e12, flops)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        "---\n# a note\n" + CLEAN.replace("\n", "  \n\n"),
+        CLEAN.replace("0.0001", "1e-4"),
+        CLEAN.replace("0.0001", '"1e-4"'),
+        CLEAN.replace("false", "off"),
+        CLEAN.replace("false", "No"),
+        CLEAN.replace("optimizer:\n  lr", "optimizer.lr"),
+        CLEAN.replace("held_out", "Held-Out"),
+        CLEAN.replace("[32, 64]", "32, 64"),
+        CLEAN.replace("48x80", "[48, 80]"),
+        CLEAN + "log:\n",
+    ],
+)
+def test_a_config_as_people_save_it(tmp_path, variant):
+    config = from_file(tmp_path, variant)
+    assert (config.size, config.optimizer.lr, config.held_out) == ((48, 80), 1e-4, 5)
+    assert config == from_file(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("optimiser:\n  lr: 1", "unknown option `optimiser`"),
+        ("log:\n  evry: 1", "did you mean `log.every`"),
+        ("batch: 8\nbatch: 16", "duplicate key"),
+        ("log.every: 8\nlog: {every: 16}", "twice"),
+        ("log:\n\tevery: 1", "line 2"),
+        ("log: 5", "is a section"),
+        ("- batch", "option: value"),
+        ("optimizer: {lr: '0,001'}", "valid number"),
+        ("steps: 5\nepochs: 3\nminutes: 1", "one budget"),
+        ("data: caf\xe9".encode("latin-1"), "cannot read"),
+        ("data: !!python/object/apply:os.getcwd []", "constructor"),
+    ],
+)
+def test_a_bad_config_names_the_cause(tmp_path, content, cause):
+    with pytest.raises(UserError, match=cause):
+        from_file(tmp_path, content)
+
+
+def test_flags_outrank_the_file_which_outranks_the_recipe(tmp_path):
+    config = from_file(tmp_path, "recipe: blog\nbatch: 8\nseed: 1\nsteps: 5", seed="2", minutes="3")
+    assert (config.diffusion.loss, config.batch, config.seed) == ("l1", 8, 2)
+    assert (config.epochs, config.steps, config.minutes) == (None, None, 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--stepz 3", "--stepz"),
+        ("--steps 0", "--steps '0'"),
+        ("--steps 3 --minutes 1", "one budget"),
+        ("--size big", "48x80"),
+        ("--recipe nope", "choose from blog"),
+        ("--recipe blog --size 60", "multiples of 8"),
+        ("--batch 10 --accumulate 4", "multiple of 4"),
+        ("--precision fp16", "needs a GPU"),
+        ("--data ./no/such/folder", "no/such/folder"),
+        ("--held-out -3", "-3"),
+        ("--config missing.yaml", "missing.yaml"),
+        ("--out file/run", "file"),
+        ("--init ./nothing", "no folder"),
+        ("--model.kind custom", "go together"),
+    ],
+)
+def test_a_bad_option_gets_one_message_and_leaves_no_run(tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    assert cause in refusal("train", *arguments.split())
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_help_needs_no_torch():
+    script = "import sys, atexit, trainer.cli; atexit.register(lambda: print(sorted(sys.modules))); trainer.cli.main()"
+    for command in ("train", "sample", "evaluate", "export"):
+        output = subprocess.run(
+            [sys.executable, "-c", script, command, "--help"], capture_output=True, text=True
+        ).stdout
+        assert "usage: imago" in output
+        assert "'torch'" not in output
+
+
+def test_every_option_has_help():
+    assert [name for name, field in fields(Config) if not field.description] == []
+
+
+def test_the_blog_recipe_is_the_posts():
+    config = derived(new_config({"recipe": "blog"}), facts())
+    assert (config.steps, config.batch, config.model.widths) == (31250, 32, (64, 128, 256, 512))
+    assert (config.model.dropout, config.diffusion.augment, config.held_out) == (0, 0, 0)
+    optimizer = config.optimizer
+    assert (optimizer.lr, optimizer.clip, optimizer.warmup, optimizer.decay, optimizer.weight_decay) == (
+        1e-4,
+        0,
+        0,
+        0,
+        0,
+    )
+    assert (config.log.every, config.preview.every, config.preview.count, config.checkpoint.epochs) == (50, 1000, 5, 1)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_deriving_twice_changes_nothing(recipe):
+    config = derived(new_config({"recipe": recipe, "steps": 1000}), facts())
+    assert derived(config, facts(images=10**6, ranks=8, flops=1e15)) == config
+
+
+def test_the_network_grows_with_the_budget_and_the_data_and_protection_with_the_epochs():
+    def config(minutes, **given):
+        return derived(new_config({"minutes": minutes}), facts(**given))
+
+    short, long, large = config(2), config(600, flops=1e14), config(600, flops=1e14, images=10**6)
+    assert short.model.widths[0] < long.model.widths[0] < large.model.widths[0]
+    assert short.optimizer.lr > large.optimizer.lr
+    assert short.diffusion.augment == 0 < long.diffusion.augment
+    unprotected = derived(new_config({"minutes": 600, "regularize": "off"}), facts(flops=1e14))
+    assert (unprotected.model.dropout, unprotected.diffusion.augment) == (0, 0)
+
+
+def test_minutes_leave_time_for_reviews():
+    config = paced(derived(new_config({"minutes": 10}), facts()), seconds_per_step=0.1, step=30, ranks=1, classes=0)
+    assert 5500 < config.steps < 5800
+    assert config.preview.every and config.eval.every

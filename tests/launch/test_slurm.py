@@ -1,0 +1,61 @@
+import pytest
+from ruamel.yaml import YAML
+
+from tests.support.networks import faulty
+from tests.support.runs import assert_same_end, completed, launch_command, metrics, options, status, wait_until
+
+pytestmark = pytest.mark.slurm
+ENDLESS = "--steps", 10**6, "--checkpoint.every", 0, "--log.every", 1
+
+
+def wait_for_progress(run, beyond=0):
+    file = run / "metrics.jsonl"
+    wait_until(
+        lambda: status(run).get("state") == "running" and file.exists() and file.read_text().count("\n") > beyond
+    )
+
+
+def test_a_two_node_job_that_is_warned_and_then_preempted_ends_as_if_undisturbed(cluster, shapes, tmp_path):
+    run, more = tmp_path / "a run with spaces", ("--steps", 400, "--checkpoint.every", 0, "--log.every", 1)
+    job = cluster.submit("--nodes=2", options(shapes, run, *more))
+
+    wait_for_progress(run)
+    cluster.run("scancel", "--batch", "--signal=USR1", job)  # what SLURM sends before the time limit
+    cluster.wait_for(job, "PENDING")
+    warned = status(run)
+    cluster.hurry(job)
+
+    wait_for_progress(run, warned["saved_step"])
+    cluster.run("sbatch", "--partition=urgent", "--nodes=2", "--output=/dev/null", "--wrap=true")
+    cluster.wait_for(job, "PENDING")
+    preempted = status(run)
+    cluster.hurry(job)
+
+    assert cluster.wait_for(job, "COMPLETED")["Restarts"] == "2"
+    assert warned["state"] == preempted["state"] == "stopped"
+    assert 0 < warned["saved_step"] < preempted["saved_step"] < 400
+    completed(launch_command(2, *options(shapes, tmp_path / "undisturbed", *more)))
+    assert_same_end(run, tmp_path / "undisturbed")
+
+
+def test_a_failure_is_not_requeued(cluster, shapes, tmp_path):
+    job = cluster.submit("--nodes=2", options(shapes, tmp_path / "run", *faulty("bug", 3, rank=1)))
+    assert cluster.wait_for(job, "FAILED")["Restarts"] == "0"
+    assert status(tmp_path / "run")["state"] == "failed" and "a bug in the network" in cluster.log(job)
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(cluster, shapes, tmp_path):
+    job = cluster.submit("--nodes=1", options(shapes, tmp_path / "run", *ENDLESS))
+    wait_for_progress(tmp_path / "run")
+    cluster.run("scancel", job)
+    wait_until(lambda: not cluster.run("squeue", "-h"), 60, 0.5)
+    assert (cluster.job(job)["JobState"], cluster.job(job)["Restarts"]) == ("CANCELLED", "0")
+    assert status(tmp_path / "run")["saved_step"] == metrics(tmp_path / "run")[-1]["step"] + 1
+
+
+def test_an_array_is_a_sweep(cluster, shapes, tmp_path):
+    cluster.submit("--array=0-1", options(shapes, tmp_path, "--optimizer.lr", "sweep=1e-3,2e-3", "--seed", "1%a"))
+    wait_until(lambda: not cluster.run("squeue", "-h"), 180, 0.5)
+    configs = [YAML().load(tmp_path / f"task-{task}/config.yaml") for task in (0, 1)]
+    assert [(config["optimizer"]["lr"], config["seed"]) for config in configs] == [(1e-3, 10), (2e-3, 11)]
+    assert [status(tmp_path / f"task-{task}")["state"] for task in (0, 1)] == ["finished"] * 2

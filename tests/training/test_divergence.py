@@ -1,0 +1,44 @@
+import torch
+
+from tests.support.networks import faulty
+from tests.support.runs import metrics, options, refusal, saved_steps, status, train
+from trainer.storage.checkpoint import Checkpoint
+
+
+def tensors_at(run, step):
+    return Checkpoint.verified(run / f"checkpoints/step_{step:08d}").tensors()
+
+
+def test_a_non_finite_gradient_changes_nothing_and_is_counted(shapes, tmp_path):
+    run = train(shapes, tmp_path / "run", *faulty("nan", 12, last=12), "--checkpoint.every", 1)
+    torch.testing.assert_close(tensors_at(run, 12), tensors_at(run, 11), rtol=0, atol=0)
+    assert [row["skipped_steps"] for row in metrics(run)] == [0, 0, 0, 1]
+
+
+def test_lasting_divergence_stops_and_names_the_step_and_the_last_good_checkpoint(shapes, tmp_path):
+    message = refusal("train", *options(shapes, tmp_path / "run", *faulty("nan", 10), "--steps", 100))
+    assert "from step 10 to step 34" in message and "step_00000008" in message
+    assert (saved_steps(tmp_path / "run"), status(tmp_path / "run")["state"]) == ([4, 8], "failed")
+
+
+def test_non_finite_weights_are_never_saved(shapes, tmp_path):
+    message = refusal(
+        "train",
+        *options(shapes, tmp_path / "run", "--optimizer.lr", 1e38, "--optimizer.weight-decay", 1e9, "--steps", 1),
+    )
+    assert "finite" in message
+    assert saved_steps(tmp_path / "run") == []
+
+
+def test_non_finite_samples_become_no_picture(shapes, tmp_path, capsys):
+    run = tmp_path / "run"
+    assert "non-finite samples" in refusal("train", *options(shapes, run, *faulty("nan samples"), "--preview.every", 6))
+    assert "No preview at step 6" in capsys.readouterr().err
+    assert "non-finite samples" in refusal("sample", run, "--trust-code", "--out", run / "samples")
+    assert [path.name for path in (run / "samples").iterdir()] == ["real.png"]
+
+
+def test_out_of_memory_names_the_options_and_a_smaller_batch_is_then_accepted(shapes, tmp_path):
+    message = refusal("train", *options(shapes, tmp_path / "run", *faulty("memory")))
+    assert "out of memory" in message and "--accumulate 2" in message
+    assert status(train(shapes, tmp_path / "run", "--batch", 4))["state"] == "finished"

@@ -1,0 +1,178 @@
+"""A run is never lost, and never silently becomes another."""
+
+import json
+import resource
+import shutil
+
+import pytest
+
+from tests.support.images import write_shapes
+from tests.support.runs import (
+    assert_same_end,
+    imago,
+    losses,
+    metrics,
+    options,
+    refusal,
+    rewind,
+    saved_steps,
+    status,
+    train,
+)
+from trainer.config.layers import RECIPES
+
+SHARD = "shard-00000-of-00001.safetensors"
+
+
+def flip_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) * 3 // 4] ^= 1
+    path.write_bytes(content)
+
+
+DAMAGE = {
+    "truncated": (SHARD, lambda path: path.write_bytes(path.read_bytes()[:-100])),
+    "flipped": (SHARD, flip_bit),
+    "missing": (SHARD, lambda path: path.unlink()),
+    "incomplete": ("manifest.json", lambda path: path.unlink()),
+    "edited": ("manifest.json", lambda path: path.write_text(path.read_text().replace('"skipped": 0', '"skipped": 1'))),
+}
+
+
+def snapshot(run):
+    return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("step", [4, 8])
+def test_a_moved_run_resumes_mid_epoch_to_the_same_bits(shapes, trained, run, step):
+    with (rewind(run, step) / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 13, "lo')
+    assert_same_end(train(shapes, run), trained)
+    assert [row["step"] for row in metrics(run)] == [3, 6, 9, 12]
+
+
+def test_a_kill_before_the_last_tasks_only_repeats_those(shapes, trained, run):
+    lines = (rewind(run, 12) / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (run / "metrics.jsonl").write_text("".join(lines[:-1]))
+    (run / "samples" / "final.png").unlink()
+    assert_same_end(train(shapes, run), trained)
+    assert (run / "samples" / "final.png").read_bytes() == (trained / "samples" / "final.png").read_bytes()
+
+
+def test_a_finished_run_says_so_and_is_left_alone(shapes, run, capsys):
+    before = snapshot(run)
+    train(shapes, run)
+    assert "already finished" in capsys.readouterr().err
+    assert snapshot(run) == before
+
+
+def test_the_stored_config_repeats_a_run_that_was_timed(shapes, tmp_path):
+    timed = options(shapes, tmp_path / "timed")
+    index = timed.index("--steps")
+    imago("train", *timed[:index], "--minutes", 0.02, *timed[index + 2 :])
+    imago("train", "--config", tmp_path / "timed" / "config.yaml", "--out", tmp_path / "again")
+    assert status(tmp_path / "timed")["step"] > 4
+    assert_same_end(tmp_path / "again", tmp_path / "timed")
+
+
+def test_a_changed_recipe_does_not_alter_a_run(shapes, trained, run, tmp_path, monkeypatch):
+    (tmp_path / "newer.yaml").write_text("optimizer: {beta1: 0.5}")
+    monkeypatch.setitem(RECIPES, "default", tmp_path / "newer.yaml")
+    assert_same_end(train(shapes, rewind(run, 4)), trained)
+
+
+def test_accumulation_trains_the_same_model(shapes, trained, run):
+    assert losses(train(shapes, rewind(run, 4), "--accumulate", 3)) == pytest.approx(losses(trained), rel=1e-4)
+
+
+def test_watching_a_run_does_not_change_it(shapes, trained, tmp_path):
+    watched = train(shapes, tmp_path / "run", "--preview.every", 2, "--preview.count", 2, "--eval.every", 5)
+    assert (watched / "checkpoints/step_00000012" / SHARD).read_bytes() == (
+        trained / "checkpoints/step_00000012" / SHARD
+    ).read_bytes()
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_checkpoint_is_named_set_aside_and_trained_again(shapes, trained, run, kind, capsys):
+    name, damage = DAMAGE[kind]
+    damage(run / "checkpoints/step_00000012" / name)
+    assert_same_end(train(shapes, run), trained)
+    assert f"step_00000012/{name}" in capsys.readouterr().err
+    assert len(list(run.glob("checkpoints/damaged/step_00000012-*/*"))) >= 1
+
+
+@pytest.mark.parametrize(
+    ("ruin", "cause"),
+    [
+        (lambda run: [flip_bit(path) for path in run.glob(f"checkpoints/*/{SHARD}")], "step_00000004"),
+        (lambda run: shutil.rmtree(run / "checkpoints"), "checkpoints are gone"),
+    ],
+)
+def test_without_a_good_checkpoint_it_does_not_start_over(shapes, run, ruin, cause):
+    ruin(run)
+    before = snapshot(run)
+    assert all(cause in refusal("train", *options(shapes, run)) for _ in range(2))
+    assert snapshot(run) == before
+
+
+@pytest.mark.parametrize("file", ["status.json", "checkpoints/step_00000012/manifest.json"])
+def test_a_newer_format_is_refused_by_name(shapes, run, file):
+    (run / file).write_text(json.dumps(json.loads((run / file).read_text()) | {"format": 7}))
+    assert "format version 7" in refusal("train", *options(shapes, run))
+    assert "format version 7" in refusal("sample", run, "--out", run / "out")
+    assert saved_steps(run) == [4, 8, 12]
+
+
+def test_pruning_keeps_the_newest_and_the_milestones(shapes, tmp_path):
+    more = "--checkpoint.every", 1, "--checkpoint.keep", 2, "--checkpoint.milestones", 5
+    assert saved_steps(train(shapes, tmp_path / "run", *more)) == [5, 10, 11, 12]
+    assert {path.suffix for path in tmp_path.glob("run/checkpoints/*/*")} == {".json", ".safetensors"}
+
+
+def test_saving_by_the_clock(shapes, tmp_path):
+    more = "--checkpoint.every", 0, "--checkpoint.minutes", 1e-9
+    assert saved_steps(train(shapes, tmp_path / "run", *more)) == [10, 11, 12]
+
+
+def test_a_full_disk_is_explained_and_loses_nothing(shapes, trained, run):
+    rewind(run, 8)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    try:
+        message = refusal("train", *options(shapes, run))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "disk space" in message and "step_00000008" in message
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step_00000004", "step_00000008"]
+    assert status(run)["state"] == "failed"
+    assert_same_end(train(shapes, run), trained)
+
+
+def test_another_network_or_other_data_is_refused(shapes, run, tmp_path):
+    before = snapshot(run)
+    message = refusal("train", *options(shapes, run, "--model.widths", "16,16", "--seed", 4))
+    assert "--model.widths is [32, 32], not [16, 16]" in message and "--seed is 0, not 4" in message
+    other = write_shapes(tmp_path / "other", 60, seed=1)
+    assert "60 of its 60 images are missing" in refusal("train", *options(other, run))
+    assert snapshot(run) == before
+
+
+def test_the_same_data_elsewhere_with_additions_continues_the_run(shapes, trained, run, tmp_path, capsys):
+    moved = shutil.copytree(shapes, tmp_path / "moved")
+    write_shapes(moved, 3, seed=2, classes=("a new class", "disc"))
+    (moved / "disc/0-2.png").rename(moved / "disc/renamed.png")
+    assert_same_end(train(moved, rewind(run, 4), "--checkpoint.every", 5), trained)
+    assert "3 images were added" in capsys.readouterr().err
+
+
+def test_a_longer_budget_keeps_the_network_and_warms_up_again(shapes, trained, run):
+    imago("train", "--out", run, "--steps", 36, "--log.every", 1)
+    assert metrics(run)[:4] == metrics(trained)
+    rates = {row["step"]: row["learning_rate"] for row in metrics(run)}
+    assert rates[12] < rates[13] < rates[14] == rates[18] == rates[3] > rates[24] > rates[36]
+
+
+def test_a_folder_of_someone_elses_files_is_left_alone(shapes, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    assert "not a run folder" in refusal("train", *options(shapes, tmp_path))
+    assert snapshot(tmp_path) == {tmp_path / "config.yaml": b"mine"}

@@ -1,0 +1,28 @@
+"""The Python API."""
+
+import os
+
+import torch
+
+from trainer import hardware
+from trainer.build.model import build_pipeline
+from trainer.pipeline import Pipeline
+from trainer.storage.opening import open_model
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    device: str | torch.device | None = None,
+    precision: str = "auto",
+    trust_code: bool = False,
+) -> Pipeline:
+    """Opens a run, a checkpoint, an export or a diffusers DDPM pipeline, by folder or Hub id, ready to `sample`.
+
+    `best` takes a run's checkpoint of lowest held-out error instead of its newest. `trust_code` allows importing a
+    network that the model names.
+    """
+    device = torch.device(device or hardware.default_device())
+    model = open_model(os.fspath(source), best)
+    return build_pipeline(model, device, hardware.resolved_precision(precision, device), trust_code)

@@ -1,0 +1,91 @@
+"""From a config to a training state, on the tuned path."""
+
+import os
+from copy import deepcopy
+
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs
+from ema_pytorch import EMA
+from ema_pytorch.post_hoc_ema import sigma_rel_to_gamma
+
+from trainer import hardware
+from trainer.config.run import Config
+from trainer.data.batches import Examples
+from trainer.diffusion.denoiser import Denoiser
+from trainer.errors import UserError
+from trainer.models.codecs import Codec
+from trainer.pipeline import Pipeline
+from trainer.training.dropout import use_keyed_dropout
+from trainer.training.optimizer import MuonAdamW
+from trainer.training.state import TrainState
+
+VALUES_TO_FIT = 2**23  # enough of the data to learn its spectrum from
+
+
+def build_accelerator(device: torch.device, precision: str, unknown_network: bool = False) -> Accelerator:
+    if any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")):
+        raise UserError("Imago trains with DDP; launch it without FSDP or DeepSpeed")
+    ddp = DistributedDataParallelKwargs(
+        broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=unknown_network
+    )
+    return Accelerator(
+        cpu=device.type == "cpu",  # without this, several CPU processes would not form a group
+        mixed_precision="no" if precision == "fp32" else precision,
+        dataloader_config=DataLoaderConfiguration(split_batches=True),
+        gradient_accumulation_steps=1,
+        dynamo_backend="no",
+        kwargs_handlers=[ddp],
+    )
+
+
+def fit_process(denoiser: Denoiser, examples: Examples) -> None:
+    sample = examples.spread(max(16, VALUES_TO_FIT // examples.array[0].size))
+    denoiser.process.fit(sample.clean(sample.gather()))
+
+
+def build_ema(denoiser: Denoiser, length: float) -> EMA:
+    """The power-function average of Karras et al. 2024: with power 1, the decay at step t is t / (t + γ + 1)."""
+    return EMA(
+        denoiser,
+        ema_model=deepcopy(denoiser).eval(),  # left to itself, EMA answers a failed copy with exit(0)
+        beta=1 - 1e-12,  # no cap; exactly 1 would freeze it
+        power=1,
+        inv_gamma=sigma_rel_to_gamma(length) + 1,
+        update_after_step=0,
+        update_every=1,
+        use_foreach=True,
+        include_online_model=False,
+    )
+
+
+def build_state(
+    config: Config,
+    accelerator: Accelerator,
+    denoiser: Denoiser,
+    codec: Codec,
+    classes: tuple[str, ...],
+    examples: Examples,
+) -> TrainState:
+    device, options = accelerator.device, config.optimizer
+    assert options.ema_length
+    dropout_keys = use_keyed_dropout(denoiser.to(device))
+    optimizer = MuonAdamW(
+        denoiser,
+        muon=options.kind == "muon",
+        matmul_dtype=torch.bfloat16 if config.precision == "bf16" else torch.float32,
+        lr=options.lr,
+        betas=(options.beta1, options.beta2),
+        weight_decay=options.weight_decay,
+    )
+    # The EMA's own counters stay on the CPU, where reading them costs nothing.
+    ema = build_ema(denoiser, options.ema_length)
+    wants_compiler = device.type == "cuda" if config.compile is None else config.compile
+    if wants_compiler and hardware.compiler_works(device):
+        denoiser.network.compile(dynamic=False)  # in place, which keeps the names of the weights
+    prepared, optimizer = accelerator.prepare(denoiser, optimizer)
+    # DDP has just given every rank the main rank's parameters, but neither its buffers nor its EMA.
+    for buffer in denoiser.buffers() if accelerator.num_processes > 1 else ():
+        torch.distributed.broadcast(buffer, src=0)
+    ema.ema_model.load_state_dict(denoiser.state_dict())
+    pipeline = Pipeline(ema.ema_model, codec, config, classes)
+    return TrainState(config, accelerator, denoiser, prepared, optimizer, ema, pipeline, examples, dropout_keys)

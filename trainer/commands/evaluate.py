@@ -1,0 +1,84 @@
+"""`imago evaluate`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from trainer.commands.model_source import add_model_arguments, natural, open_source, pipeline_of, positive
+from trainer.config.flags import add_flags, given_flags, read_flags
+from trainer.config.model import SamplingConfig
+from trainer.storage.files import check_free
+
+ROWS = {None: "samples", "at_real_count": "samples", "real": "real images"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.epilog = "RUN may also be a folder of images, to score against --data."
+    parser.add_argument("--data", metavar="SOURCE", help="The real images; by default the run's own.")
+    parser.add_argument(
+        "--count", type=positive, help="Images to score; by default half as many as there are real ones."
+    )
+    parser.add_argument("--seed", type=natural, default=0, help="Of the samples. [0]")
+    parser.add_argument("--size", help="For a folder of images: the size at which both sides are compared. [64]")
+    parser.add_argument(
+        "--features", choices=["dinov2", "inception"], default="dinov2", help="Feature network. [dinov2]"
+    )
+    parser.add_argument("--weights", metavar="PATH", help="Its weights on disk: DINOv2's folder, or Inception's file.")
+    parser.add_argument("--copies-only", action="store_true", help="Measure copying alone, which needs no download.")
+    parser.add_argument(
+        "--neighbours", type=Path, metavar="FILE", help="Where the picture of the likeliest copies goes."
+    )
+    parser.add_argument("--overwrite", action="store_true", help="Replace that file if it exists.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    add_flags(parser, SamplingConfig, show_defaults=False)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    read_flags(arguments, SamplingConfig)
+    check_free([arguments.neighbours] if arguments.neighbours else [], arguments.overwrite)
+
+    from accelerate import PartialState
+
+    from trainer import hardware
+    from trainer.build.evaluation import evaluate, subject_of_images, subject_of_model
+    from trainer.ranks import Ranks
+    from trainer.storage.opening import holds_images
+
+    device = PartialState(cpu=hardware.default_device().type == "cpu").device
+    hardware.tune(device)
+    ranks = Ranks()
+    if holds_images(Path(arguments.source)):
+        subject = subject_of_images(ranks, arguments.source, arguments.data, arguments.size, arguments.count)
+    else:
+        model = open_source(arguments)
+        sampling = given_flags(arguments, SamplingConfig)
+        pipeline = pipeline_of(model, arguments, device)
+        subject = subject_of_model(ranks, model, pipeline, arguments.data, arguments.count, arguments.seed, sampling)
+    features = None if arguments.copies_only else arguments.features
+    result = evaluate(ranks, subject, features, arguments.weights, arguments.neighbours, device)
+    if ranks.is_main:
+        print(json.dumps(result) if arguments.json else table(result))
+
+
+def table(result: dict[str, Any]) -> str:
+    lines = []
+    if "features" in result:
+        lines += [
+            f"Features: {result['features']}",
+            f"{'':12}{'count':>12}{'FID':>9}{'KID':>19}{'precision':>11}{'recall':>8}",
+        ]
+        for key, title in ROWS.items():
+            if row := result.get(key) if key else result:
+                counts, kid = f"{row['count']} : {row['reference_count']}", f"{row['kid']:.3f} ± {row['kid_std']:.3f}"
+                lines.append(
+                    f"{title:12}{counts:>12}{row['fid']:9.1f}{kid:>19}{row['precision']:11.2f}{row['recall']:8.2f}"
+                )
+    if result["copy_rate"] is None:
+        return "\n".join([*lines, "Copying cannot be judged against fewer than 3 different images."])
+    lines.append(
+        f"Copy rate: {result['copy_rate']:.1%} of {result['count']} samples; "
+        f"{result['unseen_copy_rate']:.1%} for real images that were not trained on."
+    )
+    return "\n".join([*lines, *[f"Nearest training images: {result['neighbours']}"] * bool(result["neighbours"])])

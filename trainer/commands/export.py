@@ -1,0 +1,53 @@
+"""`imago export`."""
+
+import argparse
+import logging
+import shlex
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from trainer.commands.model_source import add_model_arguments, open_source, pipeline_of
+from trainer.errors import UserError
+from trainer.storage.files import replacing
+from trainer.storage.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="A new or empty folder.")
+    parser.add_argument("--format", choices=["imago", "diffusers"], default="imago", help="diffusers: a DDPMPipeline.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace files of the same names in the folder.")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    out, as_diffusers = arguments.out, arguments.format == "diffusers"
+    if RunFolder(out).is_run():
+        raise UserError(f"{out} is a run folder; export to a folder of its own")
+    if out.exists() and any(out.iterdir()) and not arguments.overwrite:
+        raise UserError(f"{out} is not empty; choose another --out, or pass --overwrite")
+
+    from trainer.build.sharing import SAMPLES, write_shared
+    from trainer.data.pictures import grid
+    from trainer.evaluation.pictures import class_rows
+    from trainer.storage.diffusers_format import check_exportable, import_diffusers
+
+    model = open_source(arguments)
+    if as_diffusers:
+        check_exportable(model.config)
+        import_diffusers()
+        if model.classes:
+            logger.warning("A DDPMPipeline takes no class, so it will draw from all %d together.", len(model.classes))
+    with TemporaryDirectory() as scratch:
+        if not (model.run and model.run.preview(model.step).exists()):
+            indices, columns = class_rows(model.config.preview.count, len(model.classes))
+            grid(pipeline_of(model, arguments).pixels(indices, seed=0), columns).save(Path(scratch, SAMPLES))
+        write_shared(model, Path(scratch), as_diffusers)
+        for file in sorted(path for path in Path(scratch).rglob("*") if path.is_file()):
+            target = out / file.relative_to(scratch)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(target) as partial:
+                shutil.copyfile(file, partial)
+    logger.info("Exported to %s. To publish it: hf upload NAME %s", out, shlex.quote(str(out)))

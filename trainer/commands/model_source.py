@@ -1,0 +1,49 @@
+"""The arguments that name a trained model, shared by the commands that read one."""
+
+import argparse
+import logging
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+    from trainer.pipeline import Pipeline
+    from trainer.storage.saved_model import SavedModel
+
+logger = logging.getLogger(__name__)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="RUN", help="A run, a checkpoint, an export or a diffusers pipeline.")
+    parser.add_argument(
+        "--best", action="store_true", help="Take the checkpoint of lowest held-out error, not the newest."
+    )
+    parser.add_argument("--trust-code", action="store_true", help="Import the network that the model names.")
+    parser.add_argument("--precision", choices=["auto", "bf16", "fp16", "fp32"], default="auto", help="Of the network.")
+
+
+def open_source(arguments: argparse.Namespace) -> "SavedModel":
+    from trainer.storage.opening import open_model
+
+    model = open_model(arguments.source, arguments.best)
+    logger.info("Using %s", model.origin)
+    return model
+
+
+def pipeline_of(model: "SavedModel", arguments: argparse.Namespace, device: "torch.device | None" = None) -> "Pipeline":
+    from trainer import hardware
+    from trainer.build.model import build_pipeline
+
+    device = device or hardware.default_device()
+    hardware.tune(device)
+    return build_pipeline(model, device, hardware.resolved_precision(arguments.precision, device), arguments.trust_code)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def natural(text: str) -> int:
+    return positive(str(int(text) + 1)) - 1

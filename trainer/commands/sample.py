@@ -1,0 +1,69 @@
+"""`imago sample`."""
+
+import argparse
+import logging
+from contextlib import closing
+from pathlib import Path
+
+from trainer.commands.model_source import add_model_arguments, natural, open_source, pipeline_of, positive
+from trainer.config.flags import add_flags, given_flags, read_flags
+from trainer.config.model import SamplingConfig
+from trainer.errors import UserError
+from trainer.storage.files import check_free
+
+logger = logging.getLogger(__name__)
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
+TRAJECTORY_SAMPLES, PICTURE_FRAMES, ANIMATION_FRAMES = 8, 11, 40
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--count", type=positive, default=16, help="How many images. [16]")
+    parser.add_argument("--seed", type=natural, default=0, help="Image i of a seed is the same at any count. [0]")
+    parser.add_argument("--class", dest="label", metavar="NAME", help="Draw this class only; by default each in turn.")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="Folder for numbered PNG files. [samples]")
+    parser.add_argument("--grid", type=Path, metavar="FILE", help="One picture of all the images.")
+    parser.add_argument(
+        "--trajectory", type=Path, metavar="FILE", help="The denoising; an animation if it ends in .gif."
+    )
+    parser.add_argument("--batch", type=positive, help="Images at a time; lower it to save memory.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace files that exist.")
+    add_flags(parser, SamplingConfig, show_defaults=False)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    read_flags(arguments, SamplingConfig)
+    pictures = [path for path in (arguments.grid, arguments.trajectory) if path]
+    out = arguments.out or (None if pictures else Path("samples"))
+    files = [out / f"{index:05d}.png" for index in range(arguments.count)] if out else []
+    for path in pictures:
+        if path.suffix.lower() not in PICTURE_SUFFIXES:
+            raise UserError(f"the name {path} must end in one of {', '.join(PICTURE_SUFFIXES)}")
+    check_free([*files, *pictures], arguments.overwrite)
+    draw(arguments, files)
+    logger.info("Wrote %s", ", ".join([*[f"{len(files)} images to {out}"] * bool(out), *map(str, pictures)]))
+
+
+def draw(arguments: argparse.Namespace, files: list[Path]) -> None:
+    import numpy as np
+
+    from trainer.data.pictures import grid, to_pil
+    from trainer.evaluation.pictures import COLUMNS, save_picture, save_trajectory
+    from trainer.progress import Progress
+
+    pipeline = pipeline_of(open_source(arguments), arguments)
+    indices, options = range(arguments.count), {"label": arguments.label, **given_flags(arguments, SamplingConfig)}
+    if files or arguments.grid:
+        kept = []
+        with closing(Progress("Sample", len(indices))) as progress:
+            for batch in pipeline.batches(indices, arguments.seed, batch=arguments.batch, **options):
+                for image, path in zip(batch, files[progress.done : progress.done + len(batch)], strict=False):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    to_pil(image).save(path)
+                kept += [batch] if arguments.grid else []
+                progress.advance(len(batch))
+        if arguments.grid:
+            save_picture(grid(np.concatenate(kept), max(COLUMNS, round(len(indices) ** 0.5))), arguments.grid)
+    if path := arguments.trajectory:
+        frames = ANIMATION_FRAMES if path.suffix.lower() == ".gif" else PICTURE_FRAMES
+        save_trajectory(pipeline.trajectory(indices[:TRAJECTORY_SAMPLES], arguments.seed, frames, **options), path)

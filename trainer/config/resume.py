@@ -1,0 +1,48 @@
+"""Which options may change when a run is continued."""
+
+import math
+
+from trainer.config.flags import Options, flag
+from trainer.config.run import BUDGETS, Config
+
+# The data is compared by content, not by the options that locate it.
+LOCATING = ("data", "dataset.name", "dataset.split", "dataset.revision", "init")
+PER_LAUNCH = ("out", "precision", "accumulate", "compile", "deterministic", "trust_code", "model.checkpointing")
+WATCHING = ("sampling.", "checkpoint.", "log.", "preview.", "eval.every", "stop.", "wandb.")
+HARMLESS = LOCATING + PER_LAUNCH + WATCHING
+
+
+def differences(stored: Config, given: Options, harmless: tuple[str, ...] = HARMLESS + BUDGETS) -> list[str]:
+    """The given options that would make this another model or another run."""
+    current = stored.options()
+    return [
+        f"{flag(name)} is {current[name]}, not {value}"
+        for name, value in given.items()
+        if value is not None
+        and value != current[name]
+        and not any(name == free or (free.endswith(".") and name.startswith(free)) for free in harmless)
+        and not (name == "held_out" and isinstance(value, str) and isinstance(current[name], str))
+    ]
+
+
+def continued(stored: Config, given: Options) -> Config:
+    """The stored config with the harmless changes. Recipes and rules play no part, so new defaults alter no old run."""
+    kept = (*BUDGETS, "init")
+    return stored.updated({name: value for name, value in given.items() if value is not None and name not in kept})
+
+
+def rebudgeted(config: Config, given: Options, step: int, images: int) -> Config:
+    """Applies a changed budget to a run that has reached `step`."""
+    assert config.batch
+    unit = next((name for name in BUDGETS if given.get(name)), None)
+    if unit is None or given[unit] == getattr(config, unit):
+        return config
+    amount = given[unit]
+    if unit == "minutes":
+        steps = round(config.steps * amount / config.minutes) if config.steps and config.minutes else None
+    else:
+        steps = amount if unit == "steps" else math.ceil(amount * images / config.batch)
+    budget = dict.fromkeys(BUDGETS) | {unit: amount, "steps": steps}
+    is_longer = config.steps and (steps is None or steps > config.steps)
+    has_decayed = config.steps and config.optimizer.decay and step > (1 - config.optimizer.decay) * config.steps
+    return config.updated(budget | ({"optimizer.warmup_from": step} if is_longer and has_decayed else {}))

@@ -1,0 +1,95 @@
+"""The whole config of a run."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from trainer.config.dataset import DatasetConfig
+from trainer.config.flags import Options, flatten, validate
+from trainer.config.model import DiffusionConfig, ModelConfig, SamplingConfig
+from trainer.config.section import Section, Size
+from trainer.config.training import (
+    CheckpointConfig,
+    EvalConfig,
+    LogConfig,
+    OptimizerConfig,
+    PreviewConfig,
+    StopConfig,
+    WandbConfig,
+)
+
+BUDGETS = ("steps", "epochs", "minutes")
+
+
+class Config(Section):
+    recipe: str = "default"
+    """Named set of options to start from: default, blog, diffusers, latent, dit-s or dit-b."""
+    data: Annotated[str, Field(min_length=1)] | None = None
+    """A folder, zip, Parquet, WebDataset or Hub data set. Without it, butterflies drawn by code."""
+    held_out: Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")] | None = None
+    """How many images to keep out of training, or a source of other images, for measuring the model."""
+    size: Size | None = None
+    """Image side, or height x width. By default 64, and 32 for the built-in butterflies."""
+    batch: PositiveInt | None = None
+    """Images in a step, over all ranks."""
+    steps: PositiveInt | None = None
+    """Budget in steps."""
+    epochs: PositiveFloat | None = None
+    """Budget in passes over the data."""
+    minutes: PositiveFloat | None = None
+    """Budget in minutes of training. Without any budget: 15, and 2.5 for the built-in butterflies."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Fixes the first weights, the order of the images and all noise."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """`auto` takes the launcher's fp16 or bf16, else bf16 where the hardware has it, else fp32."""
+    out: Annotated[str, Field(min_length=1)] | None = None
+    """The run folder. By default under runs/, named from the data, recipe and size."""
+    init: str | None = None
+    """Fine-tune this run, checkpoint, export or diffusers pipeline: a folder or a Hub id."""
+    regularize: bool = True
+    """Resist memorising, by dropout and augmentation, when the budget passes over the data many times."""
+    accumulate: PositiveInt = 1
+    """Split each rank's share of a batch into this many passes, to save memory."""
+    compile: bool | None = None
+    """Use torch.compile. By default on a GPU only."""
+    deterministic: bool = False
+    """Use deterministic GPU kernels, so that a resumed run is bit-identical there too."""
+    trust_code: bool = False
+    """Import the network that a stored model names."""
+
+    dataset: DatasetConfig = DatasetConfig()
+    model: ModelConfig = ModelConfig()
+    diffusion: DiffusionConfig = DiffusionConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+    preview: PreviewConfig = PreviewConfig()
+    eval: EvalConfig = EvalConfig()
+    stop: StopConfig = StopConfig()
+    wandb: WandbConfig = WandbConfig()
+
+    @model_validator(mode="after")
+    def _names_its_network(self) -> Self:
+        if (self.model.kind == "custom") != (self.model.target is not None):
+            raise ValueError("--model.target and --model.kind custom go together")
+        return self
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        return self.size or ((64, 64) if self.data else (32, 32))
+
+    def options(self) -> Options:
+        return flatten(self.model_dump(mode="json"), Config)
+
+    def updated(self, options: Options) -> "Config":
+        return validate(Config, self.options() | options)
+
+    def filled(self, options: Options) -> "Config":
+        """Sets only those options that have no value yet."""
+        current = self.options()
+        return self.updated({name: value for name, value in options.items() if current[name] is None})
+
+    def recorded(self) -> dict[str, Any]:
+        """What a run stores: everything but the options that belong to one launch."""
+        return self.model_dump(mode="json", exclude={"out", "stop", "trust_code"})

@@ -1,0 +1,86 @@
+"""The options that say how a model is trained and watched. An option left at None is derived."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from trainer.config.section import Probability, Section
+
+
+class OptimizerConfig(Section):
+    kind: Literal["muon", "adamw"] = "muon"
+    """Muon on the hidden matrices and AdamW on the rest, or AdamW on everything."""
+    lr: PositiveFloat | None = None
+    """Peak learning rate."""
+    beta1: Probability = 0.9
+    """Momentum."""
+    beta2: Probability = 0.99
+    """Decay of Adam's second moment."""
+    weight_decay: NonNegativeFloat | None = None
+    """Decoupled weight decay."""
+    clip: NonNegativeFloat = 1.0
+    """Largest gradient norm; 0 turns clipping off."""
+    warmup: NonNegativeInt | None = None
+    """Steps over which the learning rate rises."""
+    decay: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """Share of the run, at its end, over which the learning rate falls to zero."""
+    warmup_from: NonNegativeInt = 0
+    """Step at which the warm-up begins. It is moved when a run whose rate has begun to fall is made longer."""
+    ema_length: Annotated[float, Field(gt=0, le=0.28)] | None = None
+    """Width of the weight average, as a share of the steps so far."""
+
+
+class CheckpointConfig(Section):
+    every: NonNegativeInt = 0
+    """Save every this many steps; 0 never."""
+    minutes: NonNegativeFloat = 5
+    """Save when this many minutes have passed since the last save; 0 never."""
+    epochs: NonNegativeInt = 0
+    """Save every this many epochs; 0 never."""
+    keep: Annotated[int, Field(ge=2)] = 3
+    """How many of the newest checkpoints stay, besides the best one and the milestones."""
+    milestones: NonNegativeInt = 0
+    """Save every this many steps and never prune those; 0 never."""
+
+
+class LogConfig(Section):
+    every: PositiveInt = 50
+    """Record the mean loss and the speed every this many steps."""
+
+
+class PreviewConfig(Section):
+    every: NonNegativeInt | None = None
+    """Draw a grid every this many steps; 0 only at the end."""
+    count: PositiveInt = 16
+    """Samples in each grid."""
+    final: NonNegativeInt = 32
+    """Samples in the grid at the end; 0 draws none."""
+    trajectory: NonNegativeInt = 1000
+    """How many of the last denoising steps the picture at the end spans; 0 draws none."""
+
+
+class EvalConfig(Section):
+    every: NonNegativeInt | None = None
+    """Measure the held-out error and copying every this many steps; 0 only at the end."""
+    count: NonNegativeInt | None = None
+    """Images in each measurement; 0 turns it off."""
+
+
+class StopConfig(Section):
+    file: str | None = None
+    """Save and exit when this file appears. A file called STOP in the run folder always does that."""
+    minutes: PositiveFloat | None = None
+    """Save and exit this many minutes after the command started, leaving the run to be continued."""
+
+
+class WandbConfig(Section):
+    mode: Literal["auto", "offline", "disabled"] = "auto"
+    """`auto` follows WANDB_MODE, and is online if you are logged in and the server answers."""
+    project: str | None = None
+    """Project; by default WANDB_PROJECT, or imago."""
+    entity: str | None = None
+    """Team or user; by default WANDB_ENTITY, or your own."""
+    upload_data: bool = False
+    """Also upload the pictures that show your own images: the real grid and the nearest neighbours."""
+    artifact: bool = False
+    """Upload the finished model's export as an artifact."""

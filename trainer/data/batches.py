@@ -1,0 +1,111 @@
+"""Batches: one gather from a memory-mapped array, and the step's random draws."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from trainer.data.augmentation import draw_amounts
+from trainer.data.order import Purpose, generator, images_at
+
+
+def to_signed(pixels: Tensor) -> Tensor:
+    """(B, H, W, C) bytes as (B, C, H, W) in [-1, 1], which leaves them in channels_last."""
+    return pixels.permute(0, 3, 1, 2) / 127.5 - 1
+
+
+def to_pixels(images: Tensor) -> np.ndarray:
+    return ((images.float() + 1) * 127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 1).cpu().numpy()
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Some rows of an array of prepared pixels, with their labels."""
+
+    array: np.ndarray
+    rows: np.ndarray
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def spread(self, most: int) -> "Examples":
+        """At most so many, from all over the set, since sources are often sorted by class."""
+        chosen = np.linspace(0, len(self) - 1, min(most, len(self))).round().astype(np.int64)
+        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
+
+    def gather(self, indices: np.ndarray | slice = slice(None)) -> Tensor:
+        return torch.from_numpy(np.asarray(self.array[self.rows[indices]]))
+
+    def clean(self, gathered: Tensor, flip: Tensor | None = None) -> Tensor:
+        """What the model diffuses, on whichever device `gathered` has been moved to."""
+        upright, mirrored = self.views(gathered)
+        return upright if flip is None else torch.where(flip.view(-1, 1, 1, 1), mirrored, upright)
+
+    def views(self, gathered: Tensor) -> tuple[Tensor, Tensor]:
+        images = to_signed(gathered)
+        return images, images.flip(3)
+
+
+class LatentExamples(Examples):
+    """The array is (N, 2, C, H, W): a mirrored image has a latent of its own, not a mirrored latent."""
+
+    def views(self, gathered: Tensor) -> tuple[Tensor, Tensor]:
+        return gathered[:, 0].float(), gathered[:, 1].float()
+
+
+class Batch(NamedTuple):
+    stored: Tensor
+    label: Tensor
+    """-1 where the image has none, or where it is hidden."""
+    flip: Tensor
+    quantile: Tensor
+    """Of the noise level."""
+    augmentation: Tensor
+    dropout_key: Tensor
+
+
+@dataclass
+class Stream(Dataset):
+    """The endless sequence of training examples. Step s takes the positions from s·batch to (s+1)·batch."""
+
+    examples: Examples
+    batch: int
+    seed: int = 0
+    flip: bool = True
+    label_dropout: float = 0.0
+    augment: float = 0.0
+
+    def __getitems__(self, positions: Sequence[int]) -> Batch:
+        """Any part of one step's batch. The draws are made for the whole of it, and so do not depend on the split."""
+        step, size = positions[0] // self.batch, self.batch
+        random = generator(self.seed, Purpose.DRAWS, step)
+        # One noise level from each equal share of the distribution: the same expected loss, with less variance.
+        quantile = ((random.permutation(size) + random.random(size)) / size).astype(np.float32)
+        flip = (random.random(size) < 0.5) & self.flip
+        hidden = random.random(size) < self.label_dropout
+        draws = flip, quantile, draw_amounts(random, size, self.augment), random.integers(2**31, size=size)
+
+        wanted = np.asarray(positions)
+        images, mine = images_at(self.seed, wanted, len(self.examples)), wanted % size
+        label = np.where(hidden[mine], -1, self.examples.labels[images])
+        return Batch(self.examples.gather(images), torch.from_numpy(label), *(torch.from_numpy(d[mine]) for d in draws))
+
+    def loader(self, first_step: int = 0) -> DataLoader:
+        """It has no workers: there is nothing left to decode, and TERM would kill them."""
+        return DataLoader(self, batch_sampler=StepPositions(self.batch, first_step), collate_fn=lambda batch: batch)
+
+
+@dataclass
+class StepPositions:
+    batch_size: int
+    first_step: int
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for step in count(self.first_step):
+            yield list(range(step * self.batch_size, (step + 1) * self.batch_size))

@@ -1,0 +1,139 @@
+"""Which images are a run's own. It keeps this list, so that it finds them again in data that has moved or grown."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from trainer.data.batches import Examples
+from trainer.data.image_set import ImageSet
+from trainer.errors import UserError
+
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 256
+FEWEST_TO_HOLD_OUT_FROM = 40
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows of an image set, with labels that index the run's classes."""
+
+    rows: np.ndarray
+    labels: np.ndarray
+
+    def of(self, images: ImageSet) -> Examples:
+        return Examples(images.pixels, self.rows, self.labels)
+
+
+@dataclass(frozen=True)
+class Selection:
+    classes: tuple[str, ...]
+    train: Part
+    held_out: Part
+    """Rows of the held-out source, if the run has one of its own."""
+
+    def fingerprint(self, images: ImageSet) -> str:
+        return hashlib.sha256(images.ids[self.train.rows].tobytes() + self.train.labels.tobytes()).hexdigest()
+
+    def lines(self, images: ImageSet, held_images: ImageSet) -> Iterator[str]:
+        yield json.dumps({"classes": self.classes}) + "\n"
+        for use, part, source in (("train", self.train, images), ("held_out", self.held_out, held_images)):
+            for row, label in zip(part.rows.tolist(), part.labels.tolist(), strict=True):
+                entry = {"file": source.name(row), "id": f"{source.ids[row]:016x}", "label": label, "use": use}
+                yield json.dumps(entry) + "\n"
+
+
+def default_held_out(distinct: int) -> int:
+    """A tiny set needs every image, and a figure from one or two would mean nothing."""
+    return 0 if distinct < FEWEST_TO_HOLD_OUT_FROM else int(np.clip(distinct * HELD_OUT_SHARE, 4, MOST_HELD_OUT))
+
+
+def relabelled(images: ImageSet, rows: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
+    index = {name: position for position, name in enumerate(classes)}
+    return np.array([*(index.get(name, -1) for name in images.classes), -1])[images.labels[rows]]
+
+
+def select(images: ImageSet, held_images: ImageSet, count: int | None) -> Selection:
+    """No held-out image has a duplicate, mirrored or not, among the training images."""
+    rows = np.arange(len(images))
+    if held_images is not images:
+        held = np.flatnonzero(~np.isin(held_images.looks, images.looks))
+        if not len(held):
+            raise UserError("every image of --held-out is a training image too")
+    else:
+        _, first, copies = np.unique(images.looks, return_index=True, return_counts=True)
+        single = first[copies == 1]
+        if count is None:
+            count = min(default_held_out(len(first)), len(single))
+        elif count >= len(images) or count > len(single):
+            raise UserError(
+                f"--held-out {count} is too many: there are {len(images)} images, {len(single)} without a duplicate"
+            )
+        # Ordered by content hash, the choice is random, yet the same for every seed, size and path.
+        single = single[np.argsort(images.ids[single], kind="stable")]
+        held = np.sort(leaving_each_class(single, images.labels)[:count])
+        rows = np.setdiff1d(rows, held)
+    classes = images.classes
+    return Selection(classes, Part(rows, images.labels[rows]), Part(held, relabelled(held_images, held, classes)))
+
+
+def leaving_each_class(candidates: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Moves one candidate of each class to the end, so that holding out does not empty a class."""
+    _, from_end = np.unique(labels[candidates][::-1], return_index=True)
+    spared = len(candidates) - 1 - from_end
+    return np.concatenate([np.delete(candidates, spared), candidates[spared]])
+
+
+def recall(file: Path, images: ImageSet, held_images: ImageSet) -> Selection:
+    """Finds the run's images by content. Raises, listing the differences, unless all are there."""
+    ids: dict[str, list[int]] = {"train": [], "held_out": []}
+    labels: dict[str, list[int]] = {"train": [], "held_out": []}
+    try:
+        classes = tuple(next(entries(file))["classes"])
+        for entry in islice(entries(file), 1, None):
+            ids[entry["use"]].append(int(entry["id"], 16))
+            labels[entry["use"]].append(entry["label"])
+    except (FileNotFoundError, StopIteration, KeyError, ValueError):
+        raise UserError(f"{file}, the list of the run's images, is missing or damaged") from None
+
+    parts, missing = [], set()
+    for use, source in (("train", images), ("held_out", held_images)):
+        wanted, by_id = np.array(ids[use], dtype=np.uint64), np.argsort(source.ids, kind="stable")
+        rows = by_id[np.searchsorted(source.ids, wanted, sorter=by_id).clip(max=len(source) - 1)]
+        missing |= {f"{each:016x}" for each in wanted[source.ids[rows] != wanted]}
+        parts.append(Part(rows, np.array(labels[use], dtype=np.int64)))
+    if missing:
+        names = [entry["file"] for entry in entries(file) if entry.get("id") in missing]
+        total = sum(map(len, ids.values()))
+        raise UserError(
+            f"this is not the data of the run in {file.parent}: {len(names)} of its {total} images "
+            f"are missing or changed ({some(names)}). Restore them, or train in another --out"
+        )
+    return Selection(classes, *parts)
+
+
+def changes(selection: Selection, images: ImageSet, held_images: ImageSet) -> Iterator[str]:
+    """How the data differs from the run's list, in ways that the run can ignore."""
+    own = np.concatenate([images.ids[selection.train.rows], held_images.ids[selection.held_out.rows]])
+    if len(added := np.flatnonzero(~np.isin(images.ids, own))):
+        names = some([images.name(row) for row in added[:6]])
+        yield f"{len(added)} images were added since the run began ({names}). It keeps to its own images."
+    # Copies of one file can carry different labels, so pairs are compared, not rows.
+    now = set(
+        zip(images.ids.tolist(), relabelled(images, np.arange(len(images)), selection.classes).tolist(), strict=True)
+    )
+    then = zip(images.ids[selection.train.rows].tolist(), selection.train.labels.tolist(), strict=True)
+    if moved := sum(pair not in now for pair in then):
+        yield f"{moved} images have another class than when the run began. It keeps to its own labels."
+
+
+def entries(file: Path) -> Iterator[dict]:
+    with file.open("rb") as lines:
+        yield from map(json.loads, lines)
+
+
+def some(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:5])) + ", ..." * (len(names) > 5)

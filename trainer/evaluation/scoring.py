@@ -1,0 +1,76 @@
+"""Scores images against real ones, sharing the work among ranks."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.data.cache import cache_root
+from trainer.data.image_set import ImageSet
+from trainer.data.order import Purpose, generator
+from trainer.errors import UserError
+from trainer.evaluation.distances import FEWEST_IMAGES, distances
+from trainer.evaluation.features import BATCH, FeatureNetwork
+from trainer.ranks import Ranks
+from trainer.storage.checkpoint import read_tensors, write_tensors
+from trainer.storage.files import replacing
+
+MOST_BY_DEFAULT = 5000
+
+
+def default_count(reference: ImageSet) -> int:
+    """Half of the real images, which leaves the other half to show what a perfect model would score."""
+    return int(np.clip(len(reference) // 2, FEWEST_IMAGES, MOST_BY_DEFAULT))
+
+
+def shuffled_rows(images: ImageSet) -> np.ndarray:
+    return generator(0, Purpose.EVALUATION).permutation(len(images))
+
+
+def in_shares(ranks: Ranks, count: int, size: int, work: Callable[[Sequence[int]], Any], title: str) -> np.ndarray:
+    """The same chunks at any rank count, so that the result is the same too."""
+    return np.concatenate(list(ranks.mapped(lambda chunk: np.asarray(work(chunk)), count, size, title)))
+
+
+def features_of(ranks: Ranks, network: FeatureNetwork, pixels: np.ndarray, rows: np.ndarray) -> Tensor:
+    def embed(chunk: Sequence[int]) -> Tensor:
+        return network.features(np.asarray(pixels[rows[chunk]]))
+
+    return torch.from_numpy(in_shares(ranks, len(rows), BATCH, embed, "Features"))
+
+
+def cached_features(ranks: Ranks, network: FeatureNetwork, images: ImageSet, rows: np.ndarray) -> Tensor:
+    key = hashlib.sha256(f"{network.fingerprint} {images.folder.name}".encode() + images.ids[rows].tobytes())
+    path = cache_root() / "features" / f"{key.hexdigest()[:32]}.safetensors"
+    if (
+        cached := ranks.from_main(lambda: read_tensors(path)["features"].numpy() if path.exists() else None)
+    ) is not None:
+        return torch.from_numpy(cached)
+    features = features_of(ranks, network, images.pixels, rows)
+    if ranks.is_main:
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path) as partial:
+            write_tensors(partial, {"features": features})
+    return features
+
+
+def score(ranks: Ranks, network: FeatureNetwork, candidates: np.ndarray, reference: ImageSet) -> dict[str, Any]:
+    """FID falls as the count rises, so the real-against-real figures come with ours at exactly their count."""
+    if min(len(candidates), len(reference)) < FEWEST_IMAGES:
+        raise UserError(f"scoring needs at least {FEWEST_IMAGES} images on each side")
+    count, half = len(candidates), min(len(candidates), len(reference) // 2)
+    real = cached_features(ranks, network, reference, shuffled_rows(reference)[: 2 * count])
+    ours = features_of(ranks, network, candidates, np.arange(count))
+
+    def figures() -> dict[str, Any]:
+        result = {"features": network.name} | distances(ours, real[:count]) | {"real": None}
+        if half >= FEWEST_IMAGES:
+            result["real"] = distances(real[half : 2 * half], real[:half])
+            if half < count:
+                result["at_real_count"] = distances(ours[:half], real[:half])
+        return result
+
+    return ranks.from_main(figures)

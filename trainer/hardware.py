@@ -1,0 +1,93 @@
+"""What the machine can do, and the settings that get the most from it."""
+
+import ctypes
+import logging
+import os
+import platform
+
+import psutil
+import torch
+
+from trainer.data.text import counted
+from trainer.errors import UserError
+from trainer.storage.claim import launcher
+
+logger = logging.getLogger(__name__)
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+def default_device() -> torch.device:
+    wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    return torch.device("cuda" if torch.cuda.is_available() and not wants_cpu else "cpu")
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def resolved_precision(asked: str, device: torch.device) -> str:
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if asked == "fp16" and device.type == "cpu":
+        raise UserError("--precision fp16 needs a GPU; on a CPU use bf16 or fp32")
+    if asked != "auto":
+        return asked
+    if launched == "fp16" and device.type == "cpu":
+        logger.warning("The launcher asks for fp16, which a CPU cannot train in; ignoring that.")
+    elif launched in ("fp16", "bf16"):
+        return launched
+    return "bf16" if has_native_bf16(device) else "fp32"
+
+
+def tune(device: torch.device, deterministic: bool = False) -> None:
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = not deterministic
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+        return
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise every large activation goes back to the kernel, and returns page by page in the next step.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(M_MMAP_MAX, 0)
+    if has_launchers_default_threads():
+        cores = min(len(psutil.Process().cpu_affinity() or [0]), psutil.cpu_count(logical=False) or 1)
+        torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def has_launchers_default_threads() -> bool:
+    """Unless told otherwise the launcher allows one thread, which would leave a CPU mostly idle."""
+    parent = launcher()
+    if parent is None or platform.system() != "Linux" or "OMP_NUM_THREADS" in parent.environ():
+        return False
+    return not any("threads" in argument and argument.startswith("--num") for argument in parent.cmdline())
+
+
+def compiler_works(device: torch.device) -> bool:
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        logger.warning("torch.compile does not work here, so training runs eagerly: %s", reason)
+        return False
+    return True
+
+
+def nominal_flops(device: torch.device, precision: str) -> float:
+    """What one rank roughly sustains on the lean U-Net. It picks a network for --minutes; real steps are then timed."""
+    if device.type == "cuda":
+        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        return multiprocessors * (0.2e12 if precision == "fp32" else 0.6e12)
+    return torch.get_num_threads() * (80e9 if precision == "bf16" and has_native_bf16(device) else 40e9)
+
+
+def describe(device: torch.device, ranks: int) -> str:
+    each = (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"CPU ({counted(torch.get_num_threads(), 'thread')})"
+    )
+    return each if ranks == 1 else f"{ranks} ranks, each: {each}"

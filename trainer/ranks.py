@@ -1,0 +1,78 @@
+"""The processes of a launch, and how they agree on things without touching the GPUs."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainer.errors import StoppedError, UserError
+from trainer.progress import counted
+
+T = TypeVar("T")
+# Ranks wait here while one prepares data or draws a preview, however long that takes. A dead rank is still noticed at
+# once, because its connection closes.
+PATIENCE = timedelta(days=7)
+
+
+class Ranks:
+    """Each instance has a gloo group of its own, so each thread that communicates needs its own instance."""
+
+    def __init__(self) -> None:
+        self.count = dist.get_world_size() if dist.is_initialized() else 1
+        self.index = dist.get_rank() if dist.is_initialized() else 0
+        self.group: Any = dist.new_group(backend="gloo", timeout=PATIENCE) if self.count > 1 else None
+        if (launched := int(os.environ.get("WORLD_SIZE", 1))) != self.count:
+            raise UserError(
+                f"{launched} processes were launched but {self.count} joined; they would not train together"
+            )
+
+    @property
+    def is_main(self) -> bool:
+        return self.index == 0
+
+    def gathered(self, value: T) -> list[T]:
+        values = [value] * self.count
+        if self.group:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If any rank meets a UserError or is stopped, all raise that."""
+        outcome: Any
+        try:
+            outcome = work()
+        except (UserError, StoppedError) as error:
+            outcome = error
+        outcomes = self.gathered(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, UserError | StoppedError):
+                raise outcome
+        return outcomes
+
+    def from_main(self, work: Callable[[], T]) -> T:
+        """Runs on the main rank while the others wait, and gives all of them its result."""
+        return self.each(work if self.is_main else lambda: None)[0]  # type: ignore[return-value]
+
+    def mapped(self, work: Callable[[Sequence[int]], T], count: int, size: int, title: str) -> Iterator[T]:
+        """Deals chunks of range(count) out to the ranks. Every rank gets every result, in order."""
+        chunks = [range(start, min(start + size, count)) for start in range(0, count, size)]
+        for first in counted(range(0, len(chunks), self.count), title):
+            dealt = chunks[first : first + self.count]
+            mine = dealt[self.index] if self.index < len(dealt) else None
+            yield from self.each(partial(work, mine) if mine else lambda: None)[: len(dealt)]  # type: ignore[misc]
+
+    def poll(self, flags: Sequence[bool]) -> Callable[[], list[bool]]:
+        """Starts asking whether any rank has each flag set. Call the result for the answer."""
+        votes = torch.tensor(flags, dtype=torch.int32)
+        request = dist.all_reduce(votes, group=self.group, async_op=True) if self.group else None
+
+        def answer() -> list[bool]:
+            if request:
+                request.wait()
+            return votes.bool().tolist()
+
+        return answer

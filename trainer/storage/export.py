@@ -1,0 +1,55 @@
+"""Our export: config.json and the EMA weights."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from trainer.config.flags import flatten, validate
+from trainer.config.layers import PATH_OPTIONS
+from trainer.config.run import Config
+from trainer.errors import UserError
+from trainer.storage.checkpoint import file_hash, read_tensors, write_tensors
+from trainer.storage.files import FORMAT, check_format, write_json
+from trainer.storage.hub import DATA_ONLY
+from trainer.storage.saved_model import SavedModel
+
+CONFIG, WEIGHTS, AUTOENCODER = "config.json", "model.safetensors", "autoencoder"
+
+
+def shareable(config: Config) -> dict[str, Any]:
+    """The config with each local path cut to its last name, and without the user's W&B account."""
+    options = config.options()
+    paths = {name: Path(str(options[name])) for name in PATH_OPTIONS}
+    recorded = config.updated({name: path.name for name, path in paths.items() if path.is_absolute()}).recorded()
+    return {name: value for name, value in recorded.items() if name != "wandb"}
+
+
+def write_export(model: SavedModel, folder: Path) -> None:
+    write_tensors(folder / WEIGHTS, model.weights)
+    content = {"format": FORMAT, "step": model.step, "classes": model.classes, "config": shareable(model.config)}
+    if (autoencoder := Path(model.config.model.autoencoder or "")).is_absolute():
+        # Nobody else has this folder, so it travels with the model.
+        (folder / AUTOENCODER).mkdir()
+        for file in (file for pattern in DATA_ONLY for file in autoencoder.glob(pattern)):
+            shutil.copyfile(file, folder / AUTOENCODER / file.name)
+        settings = json.loads((folder / AUTOENCODER / CONFIG).read_bytes())
+        settings.pop("_name_or_path", None)
+        write_json(folder / AUTOENCODER / CONFIG, settings)
+    write_json(folder / CONFIG, content | {"sha256": file_hash(folder / WEIGHTS)})
+
+
+def read_export(folder: Path, origin: str) -> SavedModel:
+    try:
+        content = json.loads((folder / CONFIG).read_bytes())
+        check_format(content, folder)
+        config = validate(Config, flatten(content["config"], Config))
+        if file_hash(folder / WEIGHTS) != content["sha256"]:
+            raise UserError(f"{folder / WEIGHTS} is truncated or corrupt: it does not match its hash")
+        if (folder / AUTOENCODER).is_dir():
+            config = config.updated({"model.autoencoder": str((folder / AUTOENCODER).absolute())})
+        return SavedModel(config, tuple(content["classes"]), read_tensors(folder / WEIGHTS), content["step"], origin)
+    except (FileNotFoundError, KeyError, ValueError, SafetensorError) as error:
+        raise UserError(f"{origin} is not a whole Imago export ({type(error).__name__}: {error})") from None

@@ -1,0 +1,53 @@
+"""Writing files so that a kill or a full disk leaves the old content or the new, never a mixture."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import UserError
+
+FORMAT = 1
+"""Version of run folders, checkpoints and exports."""
+
+
+def flush(path: Path) -> None:
+    """Forces a file, or a folder's list of names, to disk. Some mounts cannot do the latter."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which then takes the place of `path`."""
+    partial = path.with_name(f".{uuid.uuid4().hex[:8]}-{path.name}")
+    try:
+        yield partial
+        flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def check_format(content: dict[str, Any], path: Path) -> None:
+    if isinstance(version := content.get("format"), int) and version > FORMAT:
+        raise UserError(f"{path} has format version {version}, and this Imago reads up to {FORMAT}: upgrade Imago")
+
+
+def check_free(paths: list[Path], overwrite: bool) -> None:
+    if not overwrite and (taken := [path for path in paths if path.exists()]):
+        raise UserError(f"{taken[0]} exists already; choose another place, or pass --overwrite")

@@ -1,0 +1,27 @@
+"""A model that is named by a folder or by a Hub id."""
+
+import re
+from pathlib import Path
+
+from trainer.errors import UserError
+
+DATA_ONLY = ["*.json", "*.safetensors"]
+
+
+def local_folder(source: str) -> Path:
+    """From the Hub it fetches configs and safetensors only: never code, never pickles."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or path.parent.is_dir():
+        raise UserError(f"there is no folder {source}")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(source, allow_patterns=DATA_ONLY, ignore_patterns=["*.fp16.*"]))
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"there is no folder {source}, and the Hub did not give a model of that name: {reason}"
+        ) from None

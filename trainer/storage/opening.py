@@ -1,0 +1,57 @@
+"""Finds the model in whatever the user points at: a run, a checkpoint, an export or a diffusers pipeline."""
+
+from pathlib import Path
+
+from trainer.errors import UserError
+from trainer.storage import diffusers_format, export
+from trainer.storage.checkpoint import MANIFEST, Checkpoint, newest_good, published
+from trainer.storage.hub import local_folder
+from trainer.storage.run_folder import RunFolder
+from trainer.storage.saved_model import SavedModel
+
+
+def holds_images(path: Path) -> bool:
+    """Whether it is there and holds no model."""
+    markers = (MANIFEST, export.WEIGHTS, diffusers_format.INDEX)
+    return path.exists() and not RunFolder(path).is_run() and not any((path / name).exists() for name in markers)
+
+
+def open_model(source: str, best: bool = False) -> SavedModel:
+    path = local_folder(source)
+    run = RunFolder(path)
+    if run.is_run():
+        return from_checkpoint(best_checkpoint(run) if best else newest_checkpoint(run))
+    if best:
+        raise UserError(f"--best chooses among a run's checkpoints, and {source} is not a run folder")
+    if (path / MANIFEST).exists():
+        return from_checkpoint(Checkpoint.verified(path))
+    if (path / diffusers_format.INDEX).exists():
+        return diffusers_format.read_pipeline(path, source)
+    if (path / export.CONFIG).exists():
+        return export.read_export(path, source)
+    raise UserError(f"{source} is not a run, a checkpoint, an export or a diffusers pipeline")
+
+
+def newest_checkpoint(run: RunFolder) -> Checkpoint:
+    if checkpoint := newest_good(run.checkpoints):
+        return checkpoint
+    raise UserError(f"{run.path} has no checkpoint yet")
+
+
+def best_checkpoint(run: RunFolder) -> Checkpoint:
+    checkpoints = published(run.checkpoints)
+    if (step := run.best_step(among=checkpoints)) is None:
+        raise UserError(f"no checkpoint of {run.path} has a held-out error, so none is known to be best")
+    return Checkpoint.verified(checkpoints[step])
+
+
+def from_checkpoint(checkpoint: Checkpoint) -> SavedModel:
+    run = RunFolder(checkpoint.path.resolve().parent.parent)
+    return SavedModel(
+        config=checkpoint.config,
+        classes=tuple(checkpoint.manifest["classes"]),
+        weights=checkpoint.tensors("ema."),
+        step=checkpoint.step,
+        origin=str(checkpoint.path),
+        run=run if run.is_run() else None,
+    )

@@ -1,0 +1,126 @@
+"""A run's folder: where its files are, its config, its status and its metrics."""
+
+import json
+import threading
+from collections.abc import Container
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from trainer.config.flags import validate
+from trainer.config.layers import read_yaml
+from trainer.config.run import Config
+from trainer.errors import UserError
+from trainer.storage.files import FORMAT, check_format, replacing, write_json
+
+Row = dict[str, Any]
+STATUS_LOCK = threading.Lock()  # the checkpoint and W&B threads update the status too
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def status_file(self) -> Path:
+        return self.path / "status.json"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def images_file(self) -> Path:
+        return self.path / "images.jsonl"
+
+    @property
+    def report_file(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def stop_file(self) -> Path:
+        return self.path / "STOP"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples"
+
+    @property
+    def animation(self) -> Path:
+        return self.samples / "trajectory.gif"
+
+    def picture(self, name: str) -> Path:
+        return self.samples / f"{name}.png"
+
+    def preview(self, step: int) -> Path:
+        return self.picture(f"step_{step:08d}")
+
+    def is_run(self) -> bool:
+        return self.status().get("format") is not None or any(self.checkpoints.glob("step_*/manifest.json"))
+
+    def check_usable(self) -> None:
+        """A folder that holds someone else's files under our names is left alone."""
+        ours = (self.config_file, self.status_file, self.metrics_file, self.images_file, self.report_file)
+        taken = [path.name for path in (*ours, self.checkpoints, self.samples) if path.exists()]
+        if taken and not self.is_run():
+            raise UserError(f"{self.path} is not a run folder but holds {', '.join(taken)}; choose another --out")
+
+    def read_config(self) -> Config | None:
+        if not (self.is_run() and self.config_file.exists()):
+            return None
+        options = read_yaml(self.config_file)
+        return validate(Config, options) if options else None
+
+    def write_config(self, config: Config) -> None:
+        yaml = YAML()
+        with replacing(self.config_file) as partial:
+            yaml.dump(config.recorded(), partial)
+
+    def status(self) -> dict[str, Any]:
+        """Holds `state` (running, stopped, failed or finished), because launchers do not pass exit codes on."""
+        try:
+            status = json.loads(self.status_file.read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return {}
+        status = status if isinstance(status, dict) else {}
+        check_format(status, self.status_file)
+        return status
+
+    def update_status(self, **changes: Any) -> None:
+        with STATUS_LOCK:
+            write_json(self.status_file, self.status() | changes | {"format": FORMAT})
+
+    def metrics(self) -> list[Row]:
+        rows = []
+        with suppress(FileNotFoundError):
+            for line in self.metrics_file.read_bytes().splitlines():
+                with suppress(ValueError):  # a kill can tear the last line
+                    rows.append(json.loads(line))
+        return rows
+
+    def best_step(self, among: Container[int]) -> int | None:
+        """The step with the lowest held-out error."""
+        scored = [row for row in self.metrics() if "held_out_error" in row and row["step"] in among]
+        return min(scored, key=lambda row: row["held_out_error"])["step"] if scored else None
+
+    def append_metrics(self, row: Row) -> None:
+        with self.metrics_file.open("a") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def rewind_metrics(self, step: int) -> list[Row]:
+        """Forgets the rows after `step`, which are about to be trained again."""
+        rows = [row for row in self.metrics() if row["step"] <= step]
+        with replacing(self.metrics_file) as partial:
+            partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return rows

@@ -1,0 +1,50 @@
+"""Dropout that follows from each image's own key, so that it is the same however the batch is split."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def hashed_bytes(keys: Tensor, salt: int, count: int) -> Tensor:
+    """(B, count) pseudo-random bytes. Every product stays within 63 bits."""
+    x = keys[:, None] + (torch.arange(count, device=keys.device) + salt * 2**20) * 0x61C88647
+    for _ in range(2):
+        x = x & 0xFFFFFFFF
+        x = (x ^ (x >> 16)) * 0x45D9F3B
+    return ((x >> 24) & 0xFF).to(torch.uint8)
+
+
+class DropoutKeys:
+    """Shared by all of a network's dropout layers, and set before each pass."""
+
+    current: Tensor | None = None
+
+
+class KeyedDropout(nn.Module):
+    def __init__(self, probability: float, keys: DropoutKeys, layer: int) -> None:
+        super().__init__()
+        self.dropped, self.keys, self.layer = min(255, max(1, round(256 * probability))), keys, layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        keys = self.keys.current
+        if not self.training or keys is None or x.ndim < 2 or len(x) != len(keys):
+            return F.dropout(x, self.dropped / 256, self.training)
+        # A byte per channel plus a byte per position, wrapping around, is uniform and pairwise independent: it has
+        # the variance of ordinary dropout at a fraction of the hashing.
+        channels, positions = x.shape[1], x[0, 0].numel()
+        both = hashed_bytes(keys, self.layer, channels + positions)
+        by_channel, by_position = both[:, :channels], both[:, channels:]
+        if x.stride(1) == 1:
+            draws = (by_position[:, :, None] + by_channel[:, None]).mT
+        else:
+            draws = by_channel[:, :, None] + by_position[:, None]
+        return x * ((draws.view(x.shape) >= self.dropped).to(x.dtype) * (256 / (256 - self.dropped)))
+
+
+def use_keyed_dropout(network: nn.Module) -> DropoutKeys:
+    """Replaces every nn.Dropout, in our networks and in other people's."""
+    keys = DropoutKeys()
+    for layer, (name, module) in enumerate(list(network.named_modules(remove_duplicate=False))):
+        if isinstance(module, nn.Dropout) and module.p > 0:
+            network.set_submodule(name, KeyedDropout(module.p, keys, layer))
+    return keys

@@ -1,0 +1,64 @@
+"""The record of a run: metrics.jsonl, the terminal, W&B and the report. Only the main rank keeps one."""
+
+import logging
+from pathlib import Path
+
+from trainer.config.run import Config
+from trainer.evaluation.report import write_report
+from trainer.evaluation.verdict import verdict_of, warnings_of
+from trainer.storage.run_folder import Row, RunFolder
+from trainer.training.wandb_mirror import WandbMirror
+
+logger = logging.getLogger(__name__)
+HEADLINE = ("held_out_error", "train_error", "copy_rate")
+
+
+class Journal:
+    def __init__(
+        self, folder: RunFolder, wandb: WandbMirror, config: Config, classes: tuple[str, ...], step: int
+    ) -> None:
+        self.folder, self.wandb, self.classes = folder, wandb, classes
+        self.facts: dict[str, str] = {}
+        self.rows = folder.rewind_metrics(step)
+        self.warned = set(warnings_of(self.rows))
+        self.record_config(config)
+        for row in self.rows:
+            self.wandb.log(row, self.pictures(row))
+
+    def record_config(self, config: Config) -> None:
+        self.config = config
+        self.folder.write_config(config)
+        self.wandb.record_config(config)
+
+    def commit(self, row: Row) -> None:
+        """A step's one line, written when all its tasks are done. A resumed run repeats them if it is not there."""
+        self.folder.append_metrics(row)
+        self.rows.append(row)
+        self.wandb.log(row, self.pictures(row))
+        if "train_error" in row:
+            self.review(row)
+        if "train_error" in row or self.folder.preview(row["step"]).exists():
+            write_report(self.folder, self.facts, self.classes)
+
+    def pictures(self, row: Row) -> dict[str, Path]:
+        pictures = {"grid": self.folder.preview(row["step"])}
+        if row["step"] == self.config.steps:
+            pictures |= {name: self.folder.picture(name) for name in ("final", "trajectory")}
+            pictures["animation"] = self.folder.animation
+        if self.config.wandb.upload_data and "train_error" in row:
+            pictures |= {name: self.folder.picture(name) for name in ("real", "neighbours")}
+        return pictures
+
+    def review(self, row: Row) -> None:
+        figures = (f"{name.replace('_', ' ')} {row[name]:.4g}" for name in HEADLINE if name in row)
+        logger.info("Step %d: %s", row["step"], ", ".join(figures))
+        for title, detail in warnings_of(self.rows).items():
+            if title not in self.warned:
+                self.warned.add(title)
+                logger.warning("%s. %s", title, detail)
+                self.wandb.alert(title, detail)
+        summary: Row = {"verdict": verdict_of(self.rows)}
+        if scored := [row for row in self.rows if "held_out_error" in row]:
+            best = min(scored, key=lambda row: row["held_out_error"])
+            summary |= {"best_step": best["step"], "best_held_out_error": best["held_out_error"]}
+        self.wandb.summarise(summary)

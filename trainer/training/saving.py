@@ -1,0 +1,111 @@
+"""Writes checkpoints in the background: every rank its shard, then the main rank the manifest."""
+
+import shutil
+import time
+import uuid
+from collections import ChainMap
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from torch import Tensor
+
+from trainer.config.training import CheckpointConfig
+from trainer.errors import UserError
+from trainer.ranks import Ranks
+from trainer.storage import checkpoint
+from trainer.storage.claim import Claim
+from trainer.storage.files import flush
+from trainer.storage.run_folder import RunFolder
+from trainer.training.state import TrainState
+
+
+def share_of(tensors: dict[str, Tensor], rank: int, ranks: int) -> dict[str, Tensor]:
+    """Ranks hold the same state, so each tensor goes to whichever has least to write so far."""
+    loads, share = [0] * ranks, {}
+    for name in sorted(tensors, key=lambda name: (-tensors[name].nbytes, name)):
+        owner = loads.index(min(loads))
+        loads[owner] += tensors[name].nbytes
+        if owner == rank:
+            share[name] = tensors[name]
+    return share
+
+
+class Saver:
+    def __init__(self, folder: RunFolder, claim: Claim, ranks: Ranks, provenance: dict[str, Any], step: int) -> None:
+        self.folder, self.claim, self.ranks, self.provenance = folder, claim, ranks, provenance
+        self.background_ranks = Ranks()
+        self.attempt = ranks.from_main(lambda: uuid.uuid4().hex[:8])
+        self.thread = ThreadPoolExecutor(1)
+        self.writing: Future[None] | None = None
+        self.step = self.published_step = step
+        self.saved_at = time.monotonic()
+
+    def save(self, state: TrainState) -> None:
+        """Training waits only for the copy to host memory. All ranks must call it."""
+        if state.step == self.step:
+            return
+        self.wait()
+        state.window.collect(self.ranks)
+        share = share_of(state.tensors(), self.ranks.index, self.ranks.count)
+        snapshot = {name: tensor.to("cpu", copy=True) for name, tensor in share.items()}
+        manifest = {"step": state.step, "config": state.config.recorded(), "counters": state.counters()}
+        self.writing = self.thread.submit(self.write, snapshot, manifest | self.provenance, state.config.checkpoint)
+        self.step, self.saved_at = state.step, time.monotonic()
+
+    def has_failed(self) -> bool:
+        return self.writing is not None and self.writing.done() and self.writing.exception() is not None
+
+    def wait(self) -> None:
+        if self.writing:
+            self.writing.result()
+
+    def last_good(self) -> str:
+        path = checkpoint.checkpoint_path(self.folder.checkpoints, self.published_step)
+        return f"The last good checkpoint is {path}." if self.published_step else "There is no checkpoint yet."
+
+    def write(self, snapshot: dict[str, Tensor], manifest: dict[str, Any], options: CheckpointConfig) -> None:
+        ranks, step = self.background_ranks, manifest["step"]
+        staging = checkpoint.staging_path(self.folder.checkpoints, step, self.attempt)
+
+        def write_shard() -> dict[str, str]:
+            if not all(tensor.isfinite().all() for tensor in snapshot.values()):
+                raise UserError(f"training diverged: the weights at step {step} are not finite. {self.last_good()}")
+            with self.explaining_failure(staging):
+                return checkpoint.write_shard(staging, ranks.index, ranks.count, snapshot)
+
+        def publish(shards: list[dict[str, str]]) -> None:
+            self.claim.check()
+            with self.explaining_failure(staging):
+                flush(self.folder.metrics_file)  # a resume trusts every row before its checkpoint
+                checkpoint.publish(staging, manifest | {"shards": dict(ChainMap(*shards))})
+                self.published_step = step
+                self.folder.update_status(saved_step=step)
+                self.prune(options)
+
+        try:
+            ranks.from_main(self.claim.check)
+            ranks.from_main(partial(publish, ranks.each(write_shard)))
+        except UserError:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+        self.published_step = step
+
+    def prune(self, options: CheckpointConfig) -> None:
+        steps = checkpoint.published(self.folder.checkpoints)
+        protected = {step for step in steps if options.milestones and step % options.milestones == 0}
+        checkpoint.prune(self.folder.checkpoints, options.keep, protected | {self.folder.best_step(steps) or 0})
+
+    @contextmanager
+    def explaining_failure(self, staging: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            advice = "Free some disk space or quota, then run the same command again."
+            raise UserError(
+                f"cannot write a checkpoint in {staging.parent}: {error}. {self.last_good()} {advice}"
+            ) from None

@@ -1,0 +1,145 @@
+"""Everything that a training step changes, and the step itself."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from ema_pytorch import EMA
+from torch import Tensor, nn
+
+from trainer.config.run import Config
+from trainer.data.augmentation import augmented
+from trainer.data.batches import Batch, Examples
+from trainer.data.order import Purpose, derived_seed
+from trainer.diffusion.denoiser import Denoiser, denoising_loss, per_image
+from trainer.pipeline import Pipeline, condition_of
+from trainer.training.dropout import DropoutKeys
+from trainer.training.optimizer import learning_rate_factor
+from trainer.training.window import LossWindow
+
+
+@dataclass
+class TrainState:
+    config: Config
+    accelerator: Accelerator
+    denoiser: Denoiser
+    prepared: nn.Module
+    """The denoiser as Accelerate wrapped it."""
+    optimizer: torch.optim.Optimizer
+    ema: EMA
+    pipeline: Pipeline
+    """Samples from the EMA weights."""
+    examples: Examples
+    dropout_keys: DropoutKeys
+    window: LossWindow = field(default_factory=LossWindow)
+    step: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+
+    @property
+    def is_finished(self) -> bool:
+        return self.config.steps is not None and self.step >= self.config.steps
+
+    def learning_rate(self, step: int) -> float:
+        options = self.config.optimizer
+        assert options.lr and options.warmup is not None
+        factor = learning_rate_factor(step, self.config.steps, options.warmup, options.decay, options.warmup_from)
+        return options.lr * factor
+
+    def advance(self, batch: Batch) -> None:
+        if self.step % self.config.log.every == 0:
+            self.window = LossWindow()
+        loss = self.accumulate_gradients(batch)
+        # The one scalar that a step reads from the device. Gradients are already averaged, so all ranks read the same.
+        norm = self.accelerator.clip_grad_norm_(
+            self.denoiser.parameters(), self.config.optimizer.clip or math.inf
+        ).item()
+        if math.isfinite(norm):
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.learning_rate(self.step)
+            self.optimizer.step()
+            self.ema.update()
+            self.window.add(loss, norm)
+            self.skipped_in_a_row = 0
+        else:
+            if self.accelerator.scaler:
+                self.accelerator.scaler.update()
+            self.skipped += 1
+            self.skipped_in_a_row += 1
+        self.optimizer.zero_grad()
+        self.step += 1
+
+    def accumulate_gradients(self, batch: Batch) -> Tensor:
+        """Returns this rank's mean loss, still on the device."""
+        passes, rank = self.config.accumulate, self.accelerator.process_index
+        noise = self.global_noise().chunk(self.accelerator.num_processes)[rank].chunk(passes)
+        # For whatever randomness someone else's network has besides nn.Dropout.
+        self.global_generator.manual_seed(derived_seed(self.config.seed, Purpose.GLOBAL, self.step, rank))
+        losses = []
+        for index, parts in enumerate(zip(*(tensor.chunk(passes) for tensor in batch), strict=True)):
+            with nullcontext() if index == passes - 1 else self.accelerator.no_sync(self.prepared):
+                loss = self.loss(Batch(*parts), noise[index]) / passes
+                self.accelerator.backward(loss)
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
+    def loss(self, batch: Batch, noise: Tensor) -> Tensor:
+        clean = self.examples.clean(batch.stored, batch.flip)
+        if self.config.diffusion.augment:
+            clean = augmented(clean, batch.augmentation)
+        condition = condition_of(self.config, self.pipeline.classes, batch.label, batch.augmentation)
+        sigma = self.denoiser.process.training_sigma(batch.quantile)
+        self.dropout_keys.current = batch.dropout_key
+        estimate = self.prepared(clean + per_image(sigma) * noise, sigma, condition)
+        return denoising_loss(self.denoiser.process, estimate, clean, sigma, self.config.diffusion.loss)
+
+    def global_noise(self) -> Tensor:
+        """Every rank draws the whole batch's noise, which costs less than a generator per image would."""
+        assert self.config.batch
+        self.global_generator.manual_seed(derived_seed(self.config.seed, Purpose.NOISE, self.step))
+        return torch.randn(self.config.batch, *self.pipeline.shape, device=self.accelerator.device)
+
+    @property
+    def global_generator(self) -> torch.Generator:
+        device = self.accelerator.device
+        return torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = {f"model.{name}": tensor for name, tensor in self.denoiser.state_dict().items()}
+        tensors |= {f"ema.{name}": tensor for name, tensor in self.pipeline.denoiser.state_dict().items()}
+        for name, parameter in self.denoiser.named_parameters():
+            moments = self.optimizer.state.get(parameter, {})
+            tensors |= {f"optimizer.{name}.{key}": tensor for key, tensor in moments.items()}
+        return tensors
+
+    def counters(self) -> dict[str, Any]:
+        scaler = self.accelerator.scaler
+        return {
+            "skipped": self.skipped,
+            "skipped_in_a_row": self.skipped_in_a_row,
+            "losses": list(self.window.losses),
+            "gradient_norms": list(self.window.norms),
+            "loss_scaler": scaler.state_dict() if scaler else None,
+        }
+
+    def restore(self, step: int, counters: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        def under(prefix: str) -> dict[str, Tensor]:
+            return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+        self.step, self.skipped, self.skipped_in_a_row = step, counters["skipped"], counters["skipped_in_a_row"]
+        self.window = LossWindow(counters["losses"], counters["gradient_norms"])
+        self.denoiser.load_state_dict(under("model."))
+        self.pipeline.denoiser.load_state_dict(under("ema."))
+        self.ema.step.fill_(step - self.skipped)
+        self.ema.initted.fill_(step > self.skipped)
+        for name, tensor in under("optimizer.").items():
+            owner, _, key = name.rpartition(".")
+            parameter = self.denoiser.get_parameter(owner)
+            # Fused Adam walks memory, so a moment must have its parameter's layout, which a file does not keep.
+            like = parameter if tensor.shape == parameter.shape else tensor
+            self.optimizer.state[parameter][key] = torch.empty_like(like, device=parameter.device).copy_(tensor)
+        if self.accelerator.scaler and counters["loss_scaler"]:
+            self.accelerator.scaler.load_state_dict(counters["loss_scaler"])

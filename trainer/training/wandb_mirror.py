@@ -1,0 +1,146 @@
+"""Mirrors a run folder to Weights & Biases, from a thread of its own, so that W&B never holds training up."""
+
+import logging
+import os
+import queue
+import shlex
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from accelerate import Accelerator
+
+from trainer.config.run import Config
+from trainer.storage.run_folder import Row, RunFolder
+
+logger = logging.getLogger(__name__)
+SECONDS_TO_CONNECT, SECONDS_TO_FINISH, SECONDS_TO_UPLOAD_A_MODEL = 15, 30, 1800
+TRAIN_FIGURES = ("loss", "learning_rate", "grad_norm", "epoch", "skipped_steps")
+
+
+def section_of(figure: str) -> str:
+    return "train" if figure in TRAIN_FIGURES else "speed" if figure == "images_per_second" else "eval"
+
+
+class WandbMirror:
+    """One W&B run for all restarts, on our own `step` axis, because W&B's own drops rows that are logged again."""
+
+    def __init__(self, accelerator: Accelerator, config: Config, folder: RunFolder, run_id: str) -> None:
+        self.accelerator, self.config, self.folder, self.run_id = accelerator, config, folder, run_id
+        self.jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self.work, daemon=True)
+        self.run: Any = None
+        self.mirrored_step = 0
+        self.is_offline = False
+        self.seconds_to_finish = SECONDS_TO_UPLOAD_A_MODEL if config.wandb.artifact else SECONDS_TO_FINISH
+        if "disabled" not in (config.wandb.mode, os.environ.get("WANDB_MODE")):
+            import wandb
+
+            self.wandb = wandb
+            self.jobs.put(self.connect)
+            self.thread.start()
+
+    def work(self) -> None:
+        try:
+            while job := self.jobs.get():
+                job()
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            logger.warning("W&B has failed (%s). Every figure is still in %s.", reason, self.folder.metrics_file)
+
+    def connect(self) -> None:
+        self.wandb.setup(self.settings())
+        wants_offline = "offline" in (self.config.wandb.mode, os.environ.get("WANDB_MODE"))
+        if not wants_offline and self.wandb.login(prompt=False, verify=False):
+            try:
+                self.start("online")
+                self.mirrored_step = self.run.summary.get("step", 0)
+                logger.info("W&B: %s", self.run.url)
+            except self.wandb.Error as error:
+                logger.warning("W&B does not answer (%s); recording offline.", str(error).partition("\n")[0])
+                self.wandb.teardown()  # the failed attempt would keep the run's id in use
+        if self.run is None:
+            self.is_offline = True
+            self.start("offline")
+            self.mirrored_step = self.folder.status().get("wandb_step", 0)
+        self.run.define_metric("step", hidden=True)
+        self.run.define_metric("*", step_metric="step")
+
+    def settings(self) -> Any:
+        return self.wandb.Settings(
+            init_timeout=SECONDS_TO_CONNECT,
+            finish_timeout=self.seconds_to_finish,
+            finish_timeout_raises=True,
+            silent=True,
+            # The console, the command line and the code stay here: any of them could hold a secret.
+            console="off",
+            x_disable_meta=True,
+            disable_git=True,
+            save_code=False,
+        )
+
+    def start(self, mode: str) -> None:
+        from accelerate.tracking import WandBTracker
+
+        tracker = WandBTracker(
+            self.config.wandb.project or os.environ.get("WANDB_PROJECT", "imago"),
+            entity=self.config.wandb.entity,
+            id=self.run_id,
+            name=os.environ.get("WANDB_NAME", self.folder.path.resolve().name),
+            dir=self.folder.path,
+            mode=mode,
+            resume="allow" if mode == "online" else None,
+            settings=self.settings(),
+        )
+        tracker.start()
+        self.accelerator.trackers.append(tracker)
+        self.run = tracker.tracker
+
+    def record_config(self, config: Config) -> None:
+        self.jobs.put(lambda: self.accelerator.trackers[-1].store_init_configuration(config.recorded()))
+
+    def log(self, row: Row, pictures: dict[str, Path]) -> None:
+        """Rows that W&B has already are left out, so after a restart the whole history can be offered again."""
+
+        def send() -> None:
+            if row["step"] > self.mirrored_step:
+                figures = {f"{section_of(name)}/{name}": value for name, value in row.items() if name != "step"}
+                media = {f"samples/{name}": self.media(path) for name, path in pictures.items() if path.exists()}
+                self.accelerator.log({"step": row["step"]} | figures | media)
+                self.mirrored_step = row["step"]
+
+        self.jobs.put(send)
+
+    def media(self, path: Path) -> Any:
+        return self.wandb.Video(str(path), format="gif") if path.suffix == ".gif" else self.wandb.Image(str(path))
+
+    def summarise(self, values: dict[str, Any]) -> None:
+        self.jobs.put(lambda: self.run.summary.update(values))
+
+    def alert(self, title: str, text: str) -> None:
+        self.jobs.put(lambda: self.run.alert(title, text, level="WARN"))
+
+    def upload_model(self, write_export: Callable[[Path], None]) -> None:
+        def upload() -> None:
+            with TemporaryDirectory() as scratch:
+                write_export(Path(scratch))
+                self.run.log_artifact(scratch, name=f"model-{self.run_id}", type="model")
+
+        self.jobs.put(upload)
+
+    def close(self, failed: bool) -> None:
+        """Whatever is not sent in time is sent at the next start, and is on disk for `wandb sync`."""
+        if self.thread.is_alive():
+            self.jobs.put(partial(self.finish, failed))
+            self.jobs.put(None)
+            self.thread.join(SECONDS_TO_CONNECT + self.seconds_to_finish + 5)
+        if self.is_offline:
+            folders = shlex.quote(str(self.folder.path / "wandb"))
+            logger.info("W&B recorded offline. To upload: wandb sync %s/offline-run-*", folders)
+
+    def finish(self, failed: bool) -> None:
+        self.run.finish(exit_code=int(failed))
+        self.folder.update_status(wandb_step=self.mirrored_step)
