@@ -63,7 +63,8 @@ class Cluster:
 
     def wait_for(self, number, *states):
         wait_until(lambda: self.job(number)["JobState"] in (*states, "COMPLETED", "FAILED", "CANCELLED"), 180, 0.5)
-        assert (job := self.job(number))["JobState"] in states, self.log(number)
+        job = self.job(number)
+        assert job["JobState"] in states, self.log(number)
         return job
 
     def hurry(self, number):

@@ -31,7 +31,7 @@ def own_losses(run):
 
 def test_without_a_login_it_records_offline(shapes, tmp_path):
     run = tmp_path / "a run"
-    output = completed(command(shapes, run, "--preview.every", 6, "--wandb.artifact")).stderr
+    completed(command(shapes, run, "--preview.every", 6, "--wandb.artifact"))
     (file,) = run.glob("wandb/offline-run-*/*.wandb")
     records = list(read_records(file))
     rows = [as_dict(record.history.item) for record in records if record.HasField("history")]
