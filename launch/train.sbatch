@@ -59,7 +59,8 @@ if ((SLURM_JOB_NUM_NODES * ranks_per_node > 1)); then
 fi
 # shellcheck disable=SC2016  # each node expands its own number
 on_each_node=(bash -c 'exec "${@/#--machine_rank=NODE/--machine_rank=$SLURM_NODEID}"' -)
-srun --ntasks "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1 --kill-on-bad-exit "${on_each_node[@]}" \
+srun --ntasks "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1 --kill-on-bad-exit \
+    ${SLURM_CPUS_PER_TASK:+--cpus-per-task "$SLURM_CPUS_PER_TASK"} "${on_each_node[@]}" \
     "${launch[@]}" --machine_rank=NODE -m trainer.train "${options[@]}" --stop.file "$scratch/stop" &
 job=$!
 
@@ -70,12 +71,11 @@ exit_code=0
 is_overdue || wait "$job" || exit_code=$?
 
 read_status
-[[ $state == finished && $exit_code == 0 ]] && exit 0
-if [[ -n $terminated ]]; then
-    # TERM is a preemption or scancel. Only the first sets PreemptTime, and only the first must come back.
-    scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]' && [[ $state != failed ]] || exit "$exit_code"
-elif [[ -z $warned_at || $exit_code != 0 ]]; then
-    exit "$exit_code" # a failure, or a stop that the user asked for
+[[ $state == finished && $exit_code == 0 ]] && ! is_overdue && exit 0
+if scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]'; then
+    : # Preempted. Ranks can die of that in any order, so what they recorded is no sign of a real failure.
+elif [[ -n $terminated || -z $warned_at || $exit_code != 0 ]]; then
+    exit "$exit_code" # scancel, a stop that the user asked for, or a failure
 elif [[ $saved_step == "$first_step" ]]; then
     mkdir -p "$folder" && echo "$SLURM_JOB_ID $saved_step" >>"$folder/.idle-attempts"
     if (($(grep -cx "$SLURM_JOB_ID $saved_step" "$folder/.idle-attempts") >= most_idle_attempts)); then

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from trainer.data.text import printable
 from trainer.errors import RankError, UserError
+from trainer.text import printable
 
 SECONDS_FOR_MAIN_TO_REPORT = 10
 COMMANDS = {

@@ -4,13 +4,15 @@ import ctypes
 import logging
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
 
-from trainer.data.text import counted
-from trainer.errors import UserError
+from trainer.errors import RankError, UserError
 from trainer.storage.claim import launcher
+from trainer.text import counted
 
 logger = logging.getLogger(__name__)
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -41,6 +43,11 @@ def resolved_precision(asked: str, device: torch.device) -> str:
     return "bf16" if has_native_bf16(device) else "fp32"
 
 
+def suits(precision: str, device: torch.device) -> bool:
+    """Whether a precision that a run recorded elsewhere is still sensible here."""
+    return precision != "fp16" if device.type == "cpu" else precision != "bf16" or has_native_bf16(device)
+
+
 def tune(device: torch.device, deterministic: bool = False) -> None:
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = not deterministic
@@ -66,6 +73,16 @@ def has_launchers_default_threads() -> bool:
     return not any("threads" in argument and argument.startswith("--num") for argument in parent.cmdline())
 
 
+@contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise RankError(f"out of memory while {advice}") from None
+        raise
+
+
 def compiler_works(device: torch.device) -> bool:
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
@@ -73,6 +90,7 @@ def compiler_works(device: torch.device) -> bool:
         reason = str(error).strip().partition("\n")[0]
         logger.warning("torch.compile does not work here, so training runs eagerly: %s", reason)
         return False
+    torch._dynamo.config.suppress_errors = True  # should it fail on the network itself, torch warns and runs eagerly
     return True
 
 
@@ -81,7 +99,7 @@ def nominal_flops(device: torch.device, precision: str) -> float:
     if device.type == "cuda":
         multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         return multiprocessors * (0.2e12 if precision == "fp32" else 0.6e12)
-    return torch.get_num_threads() * (80e9 if precision == "bf16" and has_native_bf16(device) else 40e9)
+    return torch.get_num_threads() * (120e9 if precision == "bf16" and has_native_bf16(device) else 50e9)
 
 
 def describe(device: torch.device, ranks: int) -> str:

@@ -47,6 +47,8 @@ class Pipeline:
     codec: Codec
     config: Config
     classes: tuple[str, ...]
+    label_cycle: Sequence[int] = ()
+    """The labels that samples take in turn when none is asked for; by default each class once."""
 
     @property
     def device(self) -> torch.device:
@@ -62,7 +64,7 @@ class Pipeline:
         return max(1, PIXELS_PER_BATCH.get(self.device.type, 2**17) // (self.shape[1] * self.shape[2]))
 
     def sample(self, count: int = 1, seed: int = 0, label: str | None = None, **sampling: Any) -> list[Image]:
-        """Draws images. `sampler`, `steps` and `guidance` override the model's own settings.
+        """Draws images. `sampler`, `steps`, `sigma_min` and `guidance` override the model's own settings.
 
         A model with classes draws each in turn, unless `label` names one.
         """
@@ -103,7 +105,7 @@ class Pipeline:
             estimate = guided_estimate(self.denoiser, x, sigma, condition, guidance)
             return self.codec.limit(estimate.nan_to_num(torch.nan, torch.nan, torch.nan))  # a clamp would hide ±inf
 
-        sigmas = self.denoiser.process.sampling_sigmas(settings.steps)
+        sigmas = self.denoiser.process.sampling_sigmas(settings.steps, settings.sigma_min)
         start = fresh_noise() if noise is None else noise.to(self.device)
         x = self.denoiser.process.pure_noise(start, start.new_tensor(sigmas[0]))
         for state, sigma in zip(
@@ -128,7 +130,8 @@ class Pipeline:
 
     def label_index(self, label: str | None, sample: int) -> int:
         if label is None:
-            return sample % len(self.classes) if self.classes else -1
+            cycle = self.label_cycle or range(len(self.classes)) or [-1]
+            return cycle[sample % len(cycle)]
         if label not in self.classes:
             known = f"its classes are {', '.join(map(repr, self.classes))}" if self.classes else "it has no classes"
             raise UserError(f"the model has no class {label!r}; {known}")

@@ -50,7 +50,7 @@ class Progress:
         self.bar.close()
 
 
-def counted(items: Sequence[T], title: str) -> Iterator[T]:
+def tracked(items: Sequence[T], title: str) -> Iterator[T]:
     with closing(Progress(title, len(items))) as progress:
         for item in items:
             yield item

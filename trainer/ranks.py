@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from trainer.errors import StoppedError, UserError
-from trainer.progress import counted
+from trainer.progress import tracked
 
 T = TypeVar("T")
 # Ranks wait here while one prepares data or draws a preview, however long that takes. A dead rank is still noticed at
@@ -41,12 +41,14 @@ class Ranks:
         return values
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If any rank meets a UserError or is stopped, all raise that."""
+        """Every rank's result. If any rank meets a UserError or an OSError, or is stopped, all raise that."""
         outcome: Any
         try:
             outcome = work()
         except (UserError, StoppedError) as error:
             outcome = error
+        except OSError as error:
+            outcome = UserError(str(error))
         outcomes = self.gathered(outcome)
         for outcome in outcomes:
             if isinstance(outcome, UserError | StoppedError):
@@ -60,7 +62,7 @@ class Ranks:
     def mapped(self, work: Callable[[Sequence[int]], T], count: int, size: int, title: str) -> Iterator[T]:
         """Deals chunks of range(count) out to the ranks. Every rank gets every result, in order."""
         chunks = [range(start, min(start + size, count)) for start in range(0, count, size)]
-        for first in counted(range(0, len(chunks), self.count), title):
+        for first in tracked(range(0, len(chunks), self.count), title):
             dealt = chunks[first : first + self.count]
             mine = dealt[self.index] if self.index < len(dealt) else None
             yield from self.each(partial(work, mine) if mine else lambda: None)[: len(dealt)]  # type: ignore[misc]

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from benchmarks.peers.common import Setup, batches
 
-SAMPLING_STEPS = 20
+SAMPLING_STEPS = 24
 
 
 class DDPMPeer:
@@ -127,7 +127,14 @@ class Lucidrains:
 class KDiffusion:
     """k-diffusion's butterfly config, with the step of its train.py, which is not in its package."""
 
-    samplers = ("dpmpp_2m", "dpmpp_2m_sde", "euler_ancestral")
+    # With the lowest noise level of its config, and with the higher one that helps briefly trained networks.
+    samplers = (
+        "dpmpp_2m-0.01",
+        "dpmpp_2m_sde-0.01",
+        "dpmpp_2m_sde-0.05",
+        "euler_ancestral-0.01",
+        "euler_ancestral-0.05",
+    )
     model = {"depths": [2, 4, 4], "channels": [128, 256, 512], "mapping_out": 256, "dropout_rate": 0.05}  # noqa: RUF012
     adam = {"lr": 1e-4, "betas": (0.95, 0.999)}  # noqa: RUF012
 
@@ -172,7 +179,8 @@ class KDiffusion:
         self.ema_schedule.step()
 
     def sample(self, count: int, sampler: str) -> torch.Tensor:
-        sigmas = self.library.sampling.get_sigmas_karras(SAMPLING_STEPS, 1e-2, 80, device=self.setup.device)
+        sampler, lowest = sampler.split("-")
+        sigmas = self.library.sampling.get_sigmas_karras(SAMPLING_STEPS, float(lowest), 80, device=self.setup.device)
         x = 80 * torch.randn(count, 3, self.setup.size, self.setup.size, device=self.setup.device)
         return getattr(self.library.sampling, f"sample_{sampler}")(self.average, x, sigmas, disable=True)
 

@@ -91,6 +91,7 @@ def test_an_exported_pipeline_gives_our_samples(shapes, tmp_path):
     run = train(shapes, tmp_path / "run", network=DIFFUSERS)
     imago("export", run, "--format", "diffusers", "--out", tmp_path / "pipeline")
     assert_diffusers_gives_our_samples(tmp_path / "pipeline", trainer.load(run, precision="fp32"))
+    assert "another kind of model" in refusal("export", run, "--out", tmp_path / "pipeline", "--overwrite")
 
 
 def test_a_network_that_diffusers_lacks_names_the_recipe_that_exports(trained, tmp_path):
@@ -122,6 +123,15 @@ def test_fine_tuning_starts_from_the_model_and_matches_classes_by_name(trained, 
     gentle = open_model(str(train(data, tmp_path / "other", "--init", trained, "--size", 12, network=""))).config
     assert gentle.optimizer.lr < open_model(str(trained)).config.optimizer.lr / 4
     assert "--model.widths" in refusal("train", *options(data, tmp_path / "no", "--init", trained, "--model.widths", 8))
+
+
+def test_fine_tuning_at_another_size_fits_the_process_to_the_new_data(trained, tmp_path, autoencoder):
+    data = write_shapes(tmp_path / "data", 9, seed=5, classes=("red",))
+    tuned = train(data, tmp_path / "tuned", "--init", trained, "--size", 12, "--steps", 1, network="")
+    fresh = train(data, tmp_path / "fresh", "--size", 12, "--steps", 1)
+    torch.testing.assert_close(*(trainer.load(run).denoiser.process.state_dict() for run in (tuned, fresh)))
+    on_latents = options(data, tmp_path / "no", "--init", trained, "--model.autoencoder", autoencoder)
+    assert "--model.autoencoder" in refusal("train", *on_latents)
 
 
 def test_two_ranks_encode_the_latents_that_the_autoencoder_gives(shapes, tmp_path, autoencoder, monkeypatch):

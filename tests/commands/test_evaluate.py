@@ -10,6 +10,7 @@ from transformers import Dinov2Config, Dinov2Model
 
 from tests.support.images import write_shapes
 from tests.support.runs import QUIET, completed, imago, launch_command, refusal
+from trainer import pipeline
 from trainer.evaluation import features
 
 
@@ -110,6 +111,18 @@ def test_a_model_that_memorised_a_dozen_images_is_caught(tmp_path, evaluate, cap
     imago("train", *QUIET.split(), *more.split(), "--eval.count", 16, "--data", tmp_path / "data", "--out", run)
     assert "copies its training images" in capsys.readouterr().err
     assert evaluate(run, "--copies-only", "--count", 50)["copy_rate"] > 0.9
+    other = write_shapes(tmp_path / "other", 8)
+    assert evaluate(run, "--copies-only", "--count", 50, "--data", other)["copy_rate"] > 0.9
+
+
+def test_classes_are_drawn_as_often_as_the_real_images_have_them(run, tmp_path, evaluate, monkeypatch):
+    drawn, condition_of = [], pipeline.condition_of
+    monkeypatch.setattr(
+        pipeline, "condition_of", lambda *given: drawn.extend(given[2].tolist()) or condition_of(*given)
+    )
+    real = write_shapes(tmp_path / "real", 20, classes=("square", "square", "square", "disc"))
+    evaluate(run, "--copies-only", "--data", real, "--count", 20)
+    assert sorted(drawn) == [0] * 5 + [1] * 15
 
 
 def test_an_export_needs_to_be_told_where_the_images_are(trained, shapes, tmp_path, tiny_dinov2, capsys):

@@ -4,10 +4,11 @@ import sys
 import pytest
 
 from tests.support.runs import refusal
-from trainer.config.derive import Facts, derived, paced
+from trainer.config.derive import derived, paced
 from trainer.config.flags import fields
-from trainer.config.layers import RECIPES, given_options, new_config
+from trainer.config.layers import RECIPES, given_options, new_config, run_path
 from trainer.config.run import Config
+from trainer.config.sizing import Facts
 from trainer.errors import UserError
 
 CLEAN = "size: 48x80\nregularize: false\noptimizer:\n  lr: 0.0001\nmodel:\n  widths: [32, 64]\nheld_out: 5\n"
@@ -54,6 +55,7 @@ def test_a_config_as_people_save_it(tmp_path, variant):
         ("batch: 8\nbatch: 16", "duplicate key"),
         ("log.every: 8\nlog: {every: 16}", "twice"),
         ("log:\n\tevery: 1", "line 2"),
+        ("dataset:\n  channels:", "--dataset.channels"),
         ("log: 5", "is a section"),
         ("- batch", "option: value"),
         ("optimizer: {lr: '0,001'}", "valid number"),
@@ -150,3 +152,13 @@ def test_minutes_leave_time_for_reviews():
     config = paced(derived(new_config({"minutes": 10}), facts()), seconds_per_step=0.1, step=30, ranks=1, classes=0)
     assert 5500 < config.steps < 5800
     assert config.preview.every and config.eval.every
+
+
+def test_no_token_or_folder_is_shared():
+    flags = {
+        "data": "https://me:hf_SECRET@huggingface.co/datasets/a/b?token=hf_SECRET",
+        "model.options": '{"w": ["/home/me/w"]}',
+    }
+    config = new_config(given_options(flags, None))
+    assert "SECRET" not in f"{config.recorded()} {run_path(config)}"
+    assert config.shareable()["model"]["options"] == {"w": ["w"]}

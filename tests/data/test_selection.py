@@ -14,9 +14,11 @@ def prepared(folder):
     return prepare(str(folder), (16, 16), DatasetConfig())
 
 
-def test_an_image_with_a_duplicate_or_a_mirror_image_is_never_held_out(tmp_path):
+def test_an_image_with_a_copy_a_resaved_twin_or_a_mirror_image_is_never_held_out(tmp_path):
     paths = sorted(write_shapes(tmp_path, 12, classes=("",)).glob("*.png"))
-    for path in paths[:4]:
+    for path in paths[:2]:
+        Image.open(path).save(tmp_path / f"{path.stem}.jpg", quality=98, subsampling=0)
+    for path in paths[2:4]:
         shutil.copy(path, tmp_path / f"copy-{path.name}")
     for path in paths[4:8]:
         ImageOps.mirror(Image.open(path)).save(tmp_path / f"mirror-{path.name}")

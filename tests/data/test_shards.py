@@ -85,3 +85,15 @@ def test_a_tar_of_class_folders_and_one_cut_between_files(tmp_path):
     os.truncate(file, 1024)
     with pytest.raises(UserError, match="cut short"):
         load(file)
+
+
+def test_a_shard_that_names_no_split_does_not_bring_the_test_shards_in(tmp_path):
+    for level, name in enumerate(("train", "test", "unlabeled"), 1):
+        table([level], [0]).to_parquet(tmp_path / f"{name}-00000-of-00001.parquet")
+    assert labels_by_shade(load(tmp_path)) == {1: "dog"}
+
+
+def test_a_preview_picture_does_not_hide_the_shards(tmp_path):
+    write(tmp_path, {"preview.png": 9})
+    tar(tmp_path / "shard-000.tar", {"a.png": shade(1), "b.png": shade(2)})
+    assert set(labels_by_shade(load(tmp_path))) == {1, 2}

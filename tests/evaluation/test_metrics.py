@@ -43,7 +43,7 @@ def test_the_figures_agree_with_the_papers_formulas():
 
 @pytest.mark.parametrize("held_out", [20, 0])
 def test_copies_are_found_mirrored_and_noisy_but_new_and_blurry_images_are_not(monkeypatch, held_out):
-    monkeypatch.setattr(copies, "CHUNK", 16)
+    monkeypatch.setattr("trainer.data.neighbours.BYTES_PER_CHUNK", 16 * 768)
     random = np.random.default_rng(0)
     pixels = random.integers(20, 236, (100, 4, 4, 3), dtype=np.uint8).repeat(4, 1).repeat(4, 2)
     training, unseen, new = pixels[:60], pixels[60 : 60 + held_out], pixels[90:]
@@ -57,6 +57,17 @@ def test_copies_are_found_mirrored_and_noisy_but_new_and_blurry_images_are_not(m
     assert all(
         np.abs(picture[:16, left:][:, :16] - picture[:16, left + 18 :][:, :16]).max() <= 20 for left in (0, 36, 72)
     )
+
+
+def test_twins_among_the_training_images_hide_no_copy():
+    random = np.random.default_rng(0)
+    originals = random.integers(20, 236, (30, 8, 8, 3), dtype=np.uint8)
+    training = np.concatenate(
+        [originals + shift for shift in range(3)] + [originals[:1] + shift for shift in range(12)]
+    )
+    samples = (originals + random.integers(-9, 9, originals.shape)).astype(np.uint8)
+    for held_out in (originals[:0], originals[:10] + 3):
+        assert copies.find_copies(samples, examples(training), examples(held_out)).rate == 1
 
 
 def test_the_error_is_in_units_of_the_clean_image(trained):

@@ -33,6 +33,7 @@ PreemptMode=REQUEUE
 NodeName=first NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=2
 NodeName=second NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=2
 PartitionName=normal Nodes=first,second Default=YES PriorityTier=1
+PartitionName=graceful Nodes=first,second PriorityTier=1 GraceTime=60
 PartitionName=urgent Nodes=first,second PriorityTier=2
 """
 

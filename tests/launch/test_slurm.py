@@ -16,7 +16,7 @@ def wait_for_progress(run, beyond=0):
 
 
 def test_a_two_node_job_that_is_warned_and_then_preempted_ends_as_if_undisturbed(cluster, shapes, tmp_path):
-    run, more = tmp_path / "a run with spaces", ("--steps", 400, "--checkpoint.every", 0, "--log.every", 1)
+    run, more = tmp_path / "a run with spaces", ("--steps", 200, "--checkpoint.every", 0, "--log.every", 1)
     job = cluster.submit("--nodes=2", options(shapes, run, *more))
 
     wait_for_progress(run)
@@ -33,9 +33,18 @@ def test_a_two_node_job_that_is_warned_and_then_preempted_ends_as_if_undisturbed
 
     assert cluster.wait_for(job, "COMPLETED")["Restarts"] == "2"
     assert warned["state"] == preempted["state"] == "stopped"
-    assert 0 < warned["saved_step"] < preempted["saved_step"] < 400
+    assert 0 < warned["saved_step"] < preempted["saved_step"] < 200
     completed(launch_command(2, *options(shapes, tmp_path / "undisturbed", *more)))
     assert_same_end(run, tmp_path / "undisturbed")
+
+
+def test_a_preemption_with_a_grace_time_requeues_too(cluster, shapes, tmp_path):
+    job = cluster.submit("--partition=graceful --cpus-per-task=2", options(shapes, tmp_path / "run", *ENDLESS))
+    wait_for_progress(tmp_path / "run")
+    cluster.run("sbatch", "--partition=urgent", "--nodes=2", "--output=/dev/null", "--wrap=true")
+    cluster.wait_for(job, "PENDING")
+    cluster.run("scancel", job)
+    assert status(tmp_path / "run")["state"] == "stopped"
 
 
 def test_a_failure_is_not_requeued(cluster, shapes, tmp_path):

@@ -16,6 +16,8 @@ class Faulty(Tiny):
     def forward(self, *inputs):
         output = super().forward(*inputs)
         self.calls += self.training
+        if self.fault == "memory in evaluation" and not self.training:
+            torch.empty(2**58)
         if self.fault == "nan samples":
             return output if self.training else output * torch.inf
         if self.training and self.calls in self.faulty_calls and int(os.environ.get("RANK", 0)) == self.rank:

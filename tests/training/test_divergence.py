@@ -1,7 +1,10 @@
+import time
+
 import torch
 
 from tests.support.networks import faulty
-from tests.support.runs import metrics, options, refusal, saved_steps, status, train
+from tests.support.runs import imago, metrics, options, refusal, saved_steps, status, train
+from trainer.storage import checkpoint
 from trainer.storage.checkpoint import Checkpoint
 
 
@@ -42,3 +45,13 @@ def test_out_of_memory_names_the_options_and_a_smaller_batch_is_then_accepted(sh
     message = refusal("train", *options(shapes, tmp_path / "run", *faulty("memory")))
     assert "out of memory" in message and "--accumulate 2" in message
     assert status(train(shapes, tmp_path / "run", "--batch", 4))["state"] == "finished"
+
+
+def test_a_failure_after_the_last_step_does_not_cost_the_checkpoint_being_written(shapes, tmp_path, monkeypatch):
+    write_shard = checkpoint.write_shard
+    monkeypatch.setattr(checkpoint, "write_shard", lambda *arguments: time.sleep(0.5) or write_shard(*arguments))
+    arguments = options(shapes, tmp_path / "run", *faulty("memory in evaluation"), "--steps", 2)
+    assert "--eval.count" in refusal("train", *arguments)
+    assert saved_steps(tmp_path / "run") == [2]
+    imago("train", *arguments, "--eval.count", 0, "--preview.final", 0)
+    assert status(tmp_path / "run")["state"] == "finished"

@@ -176,3 +176,25 @@ def test_a_folder_of_someone_elses_files_is_left_alone(shapes, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     assert "not a run folder" in refusal("train", *options(shapes, tmp_path))
     assert snapshot(tmp_path) == {tmp_path / "config.yaml": b"mine"}
+
+
+def test_a_stored_config_can_extend_its_run_across_restarts(run, tmp_path):
+    command = "train", "--config", shutil.copy(run / "config.yaml", tmp_path), "--out", run, "--steps", 20
+    imago(*command)
+    extended = shutil.copytree(run, tmp_path / "extended")
+    rewind(run, 16)
+    imago(*command)
+    assert_same_end(run, extended)
+
+
+def test_an_edited_config_another_init_and_a_spent_budget_are_refused(shapes, trained, run):
+    assert "--init is None" in refusal("train", *options(shapes, rewind(run, 8), "--init", trained))
+    assert "past a budget of 6" in refusal("train", *options(shapes, run, "--steps", 6))
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("seed: 0", "seed: 5"))
+    assert "--seed is 0, not 5" in refusal("train", "--out", run)
+
+
+def test_a_precision_that_the_new_device_lacks_is_chosen_again(run, capsys):
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("precision: fp32", "precision: fp16"))
+    imago("train", "--out", rewind(run, 8))
+    assert "choosing again" in capsys.readouterr().err and status(run)["state"] == "finished"

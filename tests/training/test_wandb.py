@@ -40,10 +40,11 @@ def test_without_a_login_it_records_offline(shapes, tmp_path):
     assert logged_losses(rows) == own_losses(run)
     assert {"train/learning_rate", "train/grad_norm", "speed/images_per_second", "eval/copy_rate"} < set(rows[-1])
     assert [row["step"] for row in rows if "samples/grid.path" in row] == [6, 12]
-    assert (config["batch"], config["model"]["widths"], summary["best_step"]) == (12, [32, 32], 12)
+    assert (config["batch"], config["model"]["widths"], summary["eval/best_step"]) == (12, [32, 32], 12)
     assert {path.name.split("_")[0] for path in file.parent.glob("files/media/*/samples/*")} == {
         *("grid", "final", "trajectory", "animation")
     }
+    assert config["data"] == "shapes"
     (artifact,) = (record.artifact for record in records if record.HasField("artifact"))
     assert {"model.safetensors", "config.json", "README.md"} < {entry.path for entry in artifact.manifest.contents}
 

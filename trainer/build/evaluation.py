@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from trainer.config.flags import Options
+from trainer.config.flags import Options, validate
 from trainer.config.layers import new_config
+from trainer.config.model import SamplingConfig
 from trainer.config.run import Config
+from trainer.data.image_set import ImageSet
+from trainer.data.selection import relabelled
 from trainer.errors import UserError
 from trainer.evaluation.copies import find_copies
 from trainer.evaluation.features import FEATURE_NETWORKS
@@ -22,55 +26,83 @@ from trainer.ranks import Ranks
 from trainer.storage.saved_model import SavedModel
 from trainer.training.data import RunData, prepared
 
+FRAMING = tuple(f"dataset.{name}" for name in ("channels", "fit", "resample", "background"))
+
+
+@dataclass(frozen=True)
+class Request:
+    data: str | None
+    dataset: Options
+    """How to read `data`."""
+    count: int | None
+
 
 @dataclass(frozen=True)
 class Subject:
     description: dict[str, Any]
     draw: Callable[[], np.ndarray]
-    real: RunData
+    reference: ImageSet
+    originals: RunData
+    """What the images might be copies of."""
     neighbours: Path | None = None
 
 
-def other_data(ranks: Ranks, config: Config, source: str | None) -> RunData:
-    """Framed as the model's own images were, and all counted as training images."""
+def named_data(ranks: Ranks, config: Config, request: Request) -> RunData:
+    """Framed as the model's own images were."""
     located = dict.fromkeys(f"dataset.{name}" for name in ("name", "split", "revision", "image_column", "label_column"))
-    return RunData.load(ranks, config.updated(located | {"data": source, "held_out": 0}), None)
+    if request.data is None:
+        located = {}
+    return RunData.load(ranks, config.updated(located | request.dataset | {"data": request.data, "held_out": 0}), None)
 
 
-def subject_of_images(ranks: Ranks, source: str, data: str | None, size: str | None, count: int | None) -> Subject:
-    if data is None:
+def subject_of_images(ranks: Ranks, source: str, size: str | None, request: Request) -> Subject:
+    if request.data is None:
         raise UserError(f"{source} holds no model; to score its images, name the real ones with --data")
     config = new_config({"size": size or 64})
-    images = prepared(ranks, source, config.image_size, config.dataset)
-    rows = shuffled_rows(images)[: count or MOST_BY_DEFAULT]
-    return Subject({"source": source}, lambda: images.pixels[rows], other_data(ranks, config, data))
+    framing = {name: value for name, value in request.dataset.items() if name in FRAMING}
+    images = prepared(ranks, source, config.image_size, config.updated(framing).dataset)
+    rows, real = shuffled_rows(images)[: request.count or MOST_BY_DEFAULT], named_data(ranks, config, request)
+    description = {"source": source, "copies_of": "the --data images"}
+    return Subject(description, lambda: images.pixels[rows], real.images, real)
+
+
+def training_data(ranks: Ranks, model: SavedModel, request: Request) -> RunData | None:
+    """None if the run's images are out of reach and --data can stand in for them."""
+    if model.run:
+        try:
+            return RunData.load(ranks, model.config, model.run.images_file)
+        except UserError as error:
+            if request.data is None:
+                raise UserError(f"{error}. If the images have moved, name them with --data") from None
+    elif request.data is None and (model.config.data or not model.step):
+        raise UserError(f"{model.origin} does not say where its images are; name them with --data")
+    return None
 
 
 def subject_of_model(
-    ranks: Ranks,
-    model: SavedModel,
-    pipeline: Pipeline,
-    data: str | None,
-    count: int | None,
-    seed: int,
-    sampling: Options,
+    ranks: Ranks, model: SavedModel, pipeline: Pipeline, request: Request, seed: int, sampling: Options
 ) -> Subject:
-    if data is None and model.run:
-        real = RunData.load(ranks, model.config, model.run.images_file)
-    elif data is None and (model.config.data or not model.step):
-        raise UserError(f"{model.origin} does not say where its images are; name them with --data")
-    else:
-        real = other_data(ranks, model.config, data)
-    settings = model.config.sampling.model_validate(model.config.sampling.model_dump() | sampling).model_dump()
-    count = count or default_count(real.images)
+    own = training_data(ranks, model, request)
+    if "dataset.channels" in request.dataset:
+        raise UserError("--dataset.channels is the model's own, so it cannot be chosen here")
+    real = own if own and request.data is None else named_data(ranks, model.config, request)
+    count = request.count or default_count(real.images)
+    # Classes are drawn as often as the real images have them, or a perfect model would not score as they do.
+    labels = relabelled(real.images, shuffled_rows(real.images)[:count], model.classes)
+    pipeline = replace(pipeline, label_cycle=labels.tolist() if (labels >= 0).any() else ())
 
     def draw() -> np.ndarray:
-        return in_shares(
-            ranks, count, pipeline.batch_size, lambda chunk: pipeline.pixels(chunk, seed, **sampling), "Sample"
-        )
+        return in_shares(ranks, count, pipeline.batch_size, partial(pipeline.pixels, seed=seed, **sampling), "Sample")
 
-    description = {"source": model.origin, "step": model.step, "seed": seed, "sampling": settings}
-    return Subject(description, draw, real, model.run.picture(f"neighbours_{model.step:08d}") if model.run else None)
+    description = {
+        "source": model.origin,
+        "step": model.step,
+        "seed": seed,
+        "sampling": validate(SamplingConfig, model.config.sampling.model_dump() | sampling).model_dump(),
+        "copies_of": "the --data images" if request.data and not own else "the training images",
+    }
+    picture = model.run.picture(f"neighbours_{model.step:08d}") if model.run and own else None
+    return Subject(description, draw, real.images, own or real, picture)
 
 
 def evaluate(
@@ -81,17 +113,17 @@ def evaluate(
     neighbours: Path | None,
     device: torch.device,
 ) -> dict[str, Any]:
-    real = subject.real
+    real = subject.originals
     # Loaded first, so that a failed download wastes no sampling.
     network = FEATURE_NETWORKS[features](weights, real.images.pixels.shape[1:3], device) if features else None
     samples = subject.draw()
     result = subject.description | {"count": len(samples)}
     if network:
-        result |= score(ranks, network, samples, real.images)
+        result |= score(ranks, network, samples, subject.reference)
 
     def copying() -> dict[str, Any]:
         training, path = real.distinct_train, neighbours or subject.neighbours
-        if (copies := find_copies(samples, training, real.held_out)) is None:
+        if (copies := find_copies(samples, training, real.held_out, device)) is None:
             return {"copy_rate": None}
         if path and (neighbours or os.access(path.parent, os.W_OK)):
             save_picture(copies.picture(samples, training), path)

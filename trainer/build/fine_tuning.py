@@ -1,5 +1,7 @@
 """Starting a new run from a stored model."""
 
+import logging
+
 import torch
 
 from trainer.config.flags import Options
@@ -11,20 +13,21 @@ from trainer.errors import UserError
 from trainer.pipeline import condition_names
 from trainer.storage.saved_model import SavedModel
 
+logger = logging.getLogger(__name__)
 # The weights mean nothing under other values of these.
 BINDING = (
-    *(f"model.{name}" for name in ("kind", "widths", "depth", "patch", "attended", "target", "options")),
+    *(f"model.{name}" for name in ("kind", "widths", "depth", "patch", "attended", "target", "options", "autoencoder")),
     *(f"diffusion.{name}" for name in ("process", "schedule", "timesteps", "beta_first", "beta_last", "prediction")),
     "dataset.channels",
 )
 INHERITED = (
     *BINDING,
     "size",
-    "model.autoencoder",
     "diffusion.noise_mean",
     "diffusion.noise_std",
     "sampling.sampler",
     "sampling.steps",
+    "sampling.sigma_min",
 )
 
 
@@ -39,7 +42,7 @@ def fine_tuning_config(given: Options, source: SavedModel) -> Config:
 
 
 def inherit_weights(denoiser: Denoiser, config: Config, classes: tuple[str, ...], source: SavedModel) -> None:
-    """A class keeps its vector by name, and a new one starts as "no class". What has another shape stays fresh."""
+    """A class keeps its vector by name, and a new one starts as "no class"."""
     known = {name: row for row, name in enumerate(condition_names(source.config, source.classes))}
     weights = {}
     for key, fresh in denoiser.state_dict().items():
@@ -48,6 +51,13 @@ def inherit_weights(denoiser: Denoiser, config: Config, classes: tuple[str, ...]
             zero = torch.zeros_like(fresh[0])
             names = condition_names(config, classes)
             weights[key] = torch.stack([source.weights[key][known[name]] if name in known else zero for name in names])
+        elif stored is not None and stored.shape == fresh.shape:
+            weights[key] = stored
         else:
-            weights[key] = stored if stored is not None and stored.shape == fresh.shape else fresh
+            weights[key] = fresh
+            if key.startswith("network."):
+                logger.warning("%s has another shape in %s, so it starts afresh.", key, source.origin)
+    if config.image_size != source.config.image_size:
+        # What the process knows of the data belongs together, and part of it is for one size only.
+        weights |= denoiser.process.state_dict(prefix="process.")
     denoiser.load_state_dict(weights)

@@ -38,7 +38,7 @@ def build_network(config: Config, inputs: int, outputs: int, conditions: int) ->
     widths, depth, patch, dropout = model.widths or (), model.depth or 1, model.patch or 1, model.dropout or 0.0
     match model.kind:
         case "unet":
-            return UNet(inputs, outputs, conditions, widths, depth, patch, dropout, model.attended)
+            return UNet(inputs, outputs, conditions, widths, depth, patch, dropout, model.attended or 0)
         case "blog":
             return BlogUNet(inputs, outputs, conditions, widths, dropout)
         case "dit":

@@ -13,10 +13,11 @@ from trainer.build.fine_tuning import fine_tuning_config, inherit_weights
 from trainer.build.model import build_codec, build_denoiser
 from trainer.build.state import build_state, fit_process
 from trainer.config.checks import check_batch, check_network
-from trainer.config.derive import Facts, derived
+from trainer.config.derive import derived
 from trainer.config.flags import Options
-from trainer.config.resume import rebudgeted
+from trainer.config.resume import differences, rebudgeted
 from trainer.config.run import Config
+from trainer.config.sizing import Facts
 from trainer.data.batches import Examples
 from trainer.errors import UserError
 from trainer.ranks import Ranks
@@ -56,6 +57,10 @@ def build_run(
 ) -> Run:
     device, precision = accelerator.device, config.precision
     checkpoint = ranks.from_main(lambda: latest_checkpoint(folder))
+    if checkpoint and (edited := differences(checkpoint.config, config.options())):
+        raise UserError(
+            f"{folder.config_file} was edited and no longer fits the checkpoint, where " + "; ".join(edited)
+        )
     source = None
     if config.init and not checkpoint:
         ranks.from_main(lambda: open_model(str(config.init)).step)  # one download, and one message if it fails

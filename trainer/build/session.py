@@ -12,7 +12,7 @@ from trainer.config.run import Config
 from trainer.config.section import format_size
 from trainer.data.batches import Batch, Stream
 from trainer.data.pictures import grid
-from trainer.errors import StoppedError
+from trainer.errors import StoppedError, UserError
 from trainer.evaluation.pictures import COLUMNS, save_picture
 from trainer.evaluation.verdict import verdict_of
 from trainer.progress import Progress
@@ -47,7 +47,7 @@ class Session:
         has_failed = True
         with StopRequest(self.state.config.stop, self.folder.stop_file) as stop:
             try:
-                with recording_failure(self.folder, self.state.config):
+                with recording_failure(self.folder), hardware.memory_advice(self.memory_advice()):
                     self.ranks.from_main(self.open_records)
                     reason = self.train_and_save(stop)
                     self.ranks.from_main(lambda: self.close_records(reason))
@@ -58,11 +58,20 @@ class Session:
                     self.journal.wandb.close(has_failed)
         return reason is None
 
+    def memory_advice(self) -> str:
+        config = self.state.config
+        return (
+            f"training at --batch {config.batch}. Lower --batch, or keep it and pass "
+            f"--accumulate {2 * config.accumulate}, which trains the same model in smaller passes."
+        )
+
     def was_finished(self) -> bool:
         """The last checkpoint is written before the last pictures, so only the status can vouch for those."""
         steps, status = self.state.config.steps, self.folder.status()
-        is_wrapped_up = (status.get("state"), status.get("step")) == ("finished", steps)
-        return steps is not None and (self.first_step > steps or (self.first_step == steps and is_wrapped_up))
+        is_wrapped_up = (status.get("state"), status.get("step")) == ("finished", self.first_step)
+        if steps is not None and self.first_step > steps and not is_wrapped_up:
+            raise UserError(f"{self.folder.path} is at step {self.first_step}, past a budget of {steps} steps")
+        return steps is not None and self.first_step >= steps and is_wrapped_up
 
     def train_and_save(self, stop: StopRequest) -> str | None:
         state, ranks, folder = self.state, self.ranks, self.folder
@@ -102,6 +111,9 @@ class Session:
             except StoppedError as stopped:
                 reason = str(stopped)
                 saver.save(state)
+            except Exception:
+                saver.let_finish()
+                raise
         saver.wait()
         return reason
 

@@ -9,7 +9,7 @@ import jinja2
 from trainer.build.model import diffusers_arguments
 from trainer.config.section import format_size
 from trainer.storage.diffusers_format import write_pipeline
-from trainer.storage.export import shareable, write_export
+from trainer.storage.export import write_export
 from trainer.storage.saved_model import SavedModel
 
 CARD, SAMPLES = "README.md", "samples.png"
@@ -34,7 +34,7 @@ def write_shared(model: SavedModel, folder: Path, diffusers: bool = False) -> No
         loader=jinja2.PackageLoader("trainer.build", "."), finalize=as_text, trim_blocks=True
     )
     card = templates.get_template("model_card.md.jinja").render(
-        config=shareable(model.config),
+        config=model.config.shareable(),
         size=format_size(model.config.image_size),
         step=model.step,
         classes=() if diffusers else model.classes,

@@ -6,13 +6,13 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--clear", action="store_true", help="Remove all prepared images. They are made again on use.")
+    parser.add_argument("--clear", action="store_true", help="Remove all of it. It is made again on use.")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from trainer.data.cache import cache_root, exclusive, sets_folder
     from trainer.data.prepare import first_whole
-    from trainer.data.text import counted, format_bytes
+    from trainer.text import counted, format_bytes
 
     sizes: dict[int, int] = {}  # by inode, as sets can share their pixels
     for family in sorted(path for path in sets_folder().iterdir() if path.is_dir()):
@@ -28,4 +28,10 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.clear:
             with exclusive(family):
                 shutil.rmtree(family)
+    for folder in (cache_root() / name for name in ("latents", "features", "compiled")):
+        if files := {status.st_ino: status.st_size for status in map(Path.lstat, folder.rglob("*"))}:
+            sizes |= files
+            print(f"{format_bytes(sum(files.values())):>10}  {folder.name}")
+            if arguments.clear:
+                shutil.rmtree(folder)
     print(f"{format_bytes(sum(sizes.values())):>10}  {'removed from' if arguments.clear else 'in'} {cache_root()}")

@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from trainer.commands.model_source import add_model_arguments, natural, open_source, pipeline_of, positive
+from trainer.commands.model_source import add_model_arguments, natural, open_source, picture_path, pipeline_of, positive
+from trainer.config.dataset import DatasetConfig
 from trainer.config.flags import add_flags, given_flags, read_flags
 from trainer.config.model import SamplingConfig
 from trainer.storage.files import check_free
@@ -28,11 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", metavar="PATH", help="Its weights on disk: DINOv2's folder, or Inception's file.")
     parser.add_argument("--copies-only", action="store_true", help="Measure copying alone, which needs no download.")
     parser.add_argument(
-        "--neighbours", type=Path, metavar="FILE", help="Where the picture of the likeliest copies goes."
+        "--neighbours", type=picture_path, metavar="FILE", help="Where the picture of the likeliest copies goes."
     )
     parser.add_argument("--overwrite", action="store_true", help="Replace that file if it exists.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     add_flags(parser, SamplingConfig, show_defaults=False)
+    add_flags(parser, DatasetConfig, "dataset.", show_defaults=False)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -42,20 +44,23 @@ def run(arguments: argparse.Namespace) -> None:
     from accelerate import PartialState
 
     from trainer import hardware
-    from trainer.build.evaluation import evaluate, subject_of_images, subject_of_model
+    from trainer.build.evaluation import Request, evaluate, subject_of_images, subject_of_model
     from trainer.ranks import Ranks
     from trainer.storage.opening import holds_images
 
     device = PartialState(cpu=hardware.default_device().type == "cpu").device
     hardware.tune(device)
-    ranks = Ranks()
+    ranks, request = (
+        Ranks(),
+        Request(arguments.data, given_flags(arguments, DatasetConfig, "dataset."), arguments.count),
+    )
     if holds_images(Path(arguments.source)):
-        subject = subject_of_images(ranks, arguments.source, arguments.data, arguments.size, arguments.count)
+        subject = subject_of_images(ranks, arguments.source, arguments.size, request)
     else:
         model = open_source(arguments)
         sampling = given_flags(arguments, SamplingConfig)
         pipeline = pipeline_of(model, arguments, device)
-        subject = subject_of_model(ranks, model, pipeline, arguments.data, arguments.count, arguments.seed, sampling)
+        subject = subject_of_model(ranks, model, pipeline, request, arguments.seed, sampling)
     features = None if arguments.copies_only else arguments.features
     result = evaluate(ranks, subject, features, arguments.weights, arguments.neighbours, device)
     if ranks.is_main:
@@ -78,7 +83,7 @@ def table(result: dict[str, Any]) -> str:
     if result["copy_rate"] is None:
         return "\n".join([*lines, "Copying cannot be judged against fewer than 3 different images."])
     lines.append(
-        f"Copy rate: {result['copy_rate']:.1%} of {result['count']} samples; "
-        f"{result['unseen_copy_rate']:.1%} for real images that were not trained on."
+        f"Copy rate: {result['copy_rate']:.1%} of {result['count']} samples are near-copies of {result['copies_of']}; "
+        f"{result['unseen_copy_rate']:.1%} of other real images are."
     )
-    return "\n".join([*lines, *[f"Nearest training images: {result['neighbours']}"] * bool(result["neighbours"])])
+    return "\n".join([*lines, *[f"The closest pairs: {result['neighbours']}"] * bool(result["neighbours"])])

@@ -32,9 +32,12 @@ def run(arguments: argparse.Namespace) -> None:
     from trainer.build.sharing import SAMPLES, write_shared
     from trainer.data.pictures import grid
     from trainer.evaluation.pictures import class_rows
-    from trainer.storage.diffusers_format import check_exportable, import_diffusers
+    from trainer.storage.diffusers_format import INDEX, check_exportable, import_diffusers
+    from trainer.storage.export import AUTOENCODER, WEIGHTS
 
     model = open_source(arguments)
+    if model.config.shareable()["model"]["options"] != model.config.model.options:
+        logger.warning("The folders were taken off the paths in --model.options, which the export must not reveal.")
     if as_diffusers:
         check_exportable(model.config)
         import_diffusers()
@@ -45,6 +48,9 @@ def run(arguments: argparse.Namespace) -> None:
             indices, columns = class_rows(model.config.preview.count, len(model.classes))
             grid(pipeline_of(model, arguments).pixels(indices, seed=0), columns).save(Path(scratch, SAMPLES))
         write_shared(model, Path(scratch), as_diffusers)
+        for name in (INDEX, WEIGHTS, AUTOENCODER):
+            if (out / name).exists() and not Path(scratch, name).exists():
+                raise UserError(f"{out / name} belongs to another kind of model, and would be mixed up with this one")
         for file in sorted(path for path in Path(scratch).rglob("*") if path.is_file()):
             target = out / file.relative_to(scratch)
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from trainer.storage.saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +41,12 @@ def pipeline_of(model: "SavedModel", arguments: argparse.Namespace, device: "tor
     return build_pipeline(model, device, hardware.resolved_precision(arguments.precision, device), arguments.trust_code)
 
 
+def picture_path(text: str) -> Path:
+    if Path(text).suffix.lower() not in PICTURE_SUFFIXES:
+        raise argparse.ArgumentTypeError(f"{text} must end in one of {', '.join(PICTURE_SUFFIXES)}")
+    return Path(text)
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
@@ -46,4 +54,6 @@ def positive(text: str) -> int:
 
 
 def natural(text: str) -> int:
-    return positive(str(int(text) + 1)) - 1
+    if int(text) < 0:
+        raise ValueError(text)
+    return int(text)

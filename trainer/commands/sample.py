@@ -5,14 +5,12 @@ import logging
 from contextlib import closing
 from pathlib import Path
 
-from trainer.commands.model_source import add_model_arguments, natural, open_source, pipeline_of, positive
+from trainer.commands.model_source import add_model_arguments, natural, open_source, picture_path, pipeline_of, positive
 from trainer.config.flags import add_flags, given_flags, read_flags
 from trainer.config.model import SamplingConfig
-from trainer.errors import UserError
 from trainer.storage.files import check_free
 
 logger = logging.getLogger(__name__)
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
 TRAJECTORY_SAMPLES, PICTURE_FRAMES, ANIMATION_FRAMES = 8, 11, 40
 
 
@@ -22,9 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=natural, default=0, help="Image i of a seed is the same at any count. [0]")
     parser.add_argument("--class", dest="label", metavar="NAME", help="Draw this class only; by default each in turn.")
     parser.add_argument("--out", type=Path, metavar="DIR", help="Folder for numbered PNG files. [samples]")
-    parser.add_argument("--grid", type=Path, metavar="FILE", help="One picture of all the images.")
+    parser.add_argument("--grid", type=picture_path, metavar="FILE", help="One picture of all the images.")
     parser.add_argument(
-        "--trajectory", type=Path, metavar="FILE", help="The denoising; an animation if it ends in .gif."
+        "--trajectory", type=picture_path, metavar="FILE", help="The denoising; an animation if it ends in .gif."
     )
     parser.add_argument("--batch", type=positive, help="Images at a time; lower it to save memory.")
     parser.add_argument("--overwrite", action="store_true", help="Replace files that exist.")
@@ -36,11 +34,12 @@ def run(arguments: argparse.Namespace) -> None:
     pictures = [path for path in (arguments.grid, arguments.trajectory) if path]
     out = arguments.out or (None if pictures else Path("samples"))
     files = [out / f"{index:05d}.png" for index in range(arguments.count)] if out else []
-    for path in pictures:
-        if path.suffix.lower() not in PICTURE_SUFFIXES:
-            raise UserError(f"the name {path} must end in one of {', '.join(PICTURE_SUFFIXES)}")
     check_free([*files, *pictures], arguments.overwrite)
-    draw(arguments, files)
+
+    from trainer.hardware import memory_advice
+
+    with memory_advice("sampling. Lower --batch."):
+        draw(arguments, files)
     logger.info("Wrote %s", ", ".join([*[f"{len(files)} images to {out}"] * bool(out), *map(str, pictures)]))
 
 

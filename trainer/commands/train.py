@@ -70,7 +70,11 @@ def train(config: Config, given: Options, folder: RunFolder) -> None:
     from trainer.storage.claim import Claim
 
     device = hardware.default_device()
-    precision = hardware.resolved_precision(config.precision, device)
+    asked = config.precision
+    if "precision" not in given and not hardware.suits(asked, device):
+        logger.warning("The run was trained in %s, which this device lacks; choosing again.", asked)
+        asked = "auto"
+    precision = hardware.resolved_precision(asked, device)
     accelerator = build_accelerator(device, precision, unknown_network=config.model.kind == "custom")
     hardware.tune(accelerator.device, config.deterministic)
     ranks, claim = Ranks(), Claim(folder.path)
@@ -78,7 +82,8 @@ def train(config: Config, given: Options, folder: RunFolder) -> None:
         ranks.from_main(lambda: stack.enter_context(claim) and None)
         # Read again: until the claim was ours, another job could still change the folder.
         config, is_new = ranks.from_main(lambda: settled_config(given, folder))
-        this_run = build_run(config.updated({"precision": precision}), given, is_new, folder, accelerator, ranks)
+        with hardware.memory_advice("building the model. Lower --model.widths or --size."):
+            this_run = build_run(config.updated({"precision": precision}), given, is_new, folder, accelerator, ranks)
         is_finished = Session(this_run, ranks, claim).train()
     accelerator.state.destroy_process_group()
     if is_finished:

@@ -31,7 +31,7 @@ class DatasetConfig(Section):
     """Column that holds the classes; by default found by its type."""
     labels: bool = True
     """Use the classes, if the data has any, for a class-conditional model."""
-    channels: Annotated[Literal[1, 3, 4], BeforeValidator(int)] = 3
+    channels: Annotated[Literal[1, 3, 4], BeforeValidator(lambda value: int(str(value)))] = 3
     """Grey, colour, or colour with transparency."""
     fit: Literal["crop", "pad", "squash"] = "crop"
     """How an image of another shape is brought to the size."""

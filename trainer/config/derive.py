@@ -1,27 +1,15 @@
 """The rules that fill in whatever the user left open. They run once, when a run is created; see docs/recipes.md."""
 
 import math
-from dataclasses import dataclass
 
 from trainer.config.flags import Options
 from trainer.config.run import Config
+from trainer.config.sizing import Facts, images_to_see, network
 
-WIDTHS = (32, 48, 64, 96, 128, 192, 256)
+FINE_TUNING_SLOWDOWN = 8
 COPY_CHECK_STEPS = 8
 EVALUATION_PASSES = 3 * 6 + COPY_CHECK_STEPS  # for each image: three sets of weights or images, at six noise levels
 PREVIEW_SHARE, EVALUATION_SHARE, MOST_REVIEWS = 0.02, 0.025, 25
-
-
-@dataclass(frozen=True)
-class Facts:
-    images: int
-    shape: tuple[int, int, int]
-    """Of what is diffused: pixels or latents."""
-    classes: int
-    ranks: int
-    on_gpu: bool
-    flops: float
-    """Nominal, for all ranks together."""
 
 
 def derived(config: Config, facts: Facts) -> Config:
@@ -45,68 +33,32 @@ def default_batch(config: Config, facts: Facts) -> int:
     return math.ceil(target / parts) * parts
 
 
-def unet_widths(width: int, side: int) -> list[int]:
-    """Levels down to between 4 and 7 patches a side, widening as they go."""
-    levels = max(1, int(math.log2(max(side, 4) / 4)) + 1)
-    return [width * (2, 3, 4, 6)[min(level, 3)] // 2 for level in range(levels)]
-
-
-def unet_flops(widths: list[int], depth: int, patches: int) -> float:
-    """Forward and backward, for one image: four 3×3 convolutions a level and depth, and a third more for the rest."""
-    return sum(4 / 3 * 3 * 2 * 4 * 9 * depth * width**2 * patches / 4**level for level, width in enumerate(widths))
-
-
-def images_to_see(config: Config, facts: Facts, flops_per_image: float) -> float:
-    assert config.batch
-    return config.steps * config.batch if config.steps else 60 * (config.minutes or 0) * facts.flops / flops_per_image
-
-
-def network(config: Config, facts: Facts) -> Options:
-    _, height, width = facts.shape
-    side = min(height, width)
-    if config.model.kind == "blog":
-        return {"model.widths": [side * multiplier for multiplier in (1, 2, 4, 8)]}
-    if config.model.kind == "dit":
-        return {"model.widths": [384], "model.depth": 12, "model.patch": math.gcd(height, width, max(2, side // 16))}
-    if config.model.kind == "custom":
-        return {}
-    is_lean = config.model.kind == "unet"
-    patch = config.model.patch or (2 if is_lean and side >= 24 else 1)
-    chosen: Options = {}
-    for base in WIDTHS if is_lean else (32, 64, 128):
-        widths, depth = unet_widths(base, side // patch), 1 if base < 96 else 2
-        seen = images_to_see(config, facts, unet_flops(widths, depth, height * width // patch**2))
-        # A wider network learns more from each image, but only once it has seen enough, of enough different ones.
-        if chosen and (seen < 12_000 * (base / 32) ** 3 or facts.images < 400 * (base / 64) ** 3):
-            break
-        if not is_lean:  # UNet2DModel halves without padding
-            widths = widths[: (math.gcd(height, width) & -math.gcd(height, width)).bit_length()]
-        chosen = {"model.widths": widths, "model.depth": depth, "model.patch": patch}
-    return chosen
-
-
 def training(config: Config, facts: Facts) -> Options:
     assert config.batch
     _, height, width = facts.shape
-    widths = list(config.model.widths or [64])
-    cost = unet_flops(widths, config.model.depth or 1, height * width // (config.model.patch or 1) ** 2)
-    seen = images_to_see(config, facts, cost)
+    seen = images_to_see(config, facts)
     steps, epochs = seen / config.batch, seen / facts.images
     # From nothing at 50 passes over the data to full strength at 800.
-    strength = min(1, max(0, math.log2(max(epochs, 1) / 50) / 4)) if config.regularize else 0
-    rate = (4.5e-3 if config.optimizer.kind == "muon" else 1.5e-3) * min(1, 32 / widths[0]) ** 0.5
-    rate *= min(2, (config.batch / 16) ** 0.5) * min(1, 2000 / steps) ** 0.25
-    if config.init:
-        rate /= 8
+    protection = min(1, math.log2(max(epochs / 50, 1)) / 4) if config.regularize else 0
+    narrowness = min(1, 48 / (config.model.widths or [64])[0])
+    rate = 6e-3 * narrowness**0.5 if config.optimizer.kind == "muon" else 2e-3 * narrowness
+    rate *= min(1.5, config.batch / 32) ** 0.5 * min(1, 1000 / steps) ** 0.25
     return {
-        "model.dropout": round(0.15 * strength, 2),
-        "diffusion.augment": round(0.2 * strength, 2),
-        "diffusion.noise_mean": round(-0.4 + 0.5 * math.log(math.sqrt(height * width) / 32), 2),
-        "optimizer.lr": float(f"{rate:.2g}"),
+        "model.dropout": round(0.15 * protection, 2),
+        "diffusion.augment": round(0.2 * protection, 2),
+        "diffusion.noise_mean": round(noise_mean(config) + 0.5 * math.log(math.sqrt(height * width) / 32), 2),
+        "optimizer.lr": float(f"{rate / (FINE_TUNING_SLOWDOWN if config.init else 1):.2g}"),
         "optimizer.weight_decay": 0.01,
         "optimizer.warmup": int(min(steps / 10, max(30, steps / 100), 1000)),
         "optimizer.ema_length": 0.05 if steps < 5000 else 0.08,
+        # A briefly trained network leaves more speckle than detail at the lowest noise levels.
+        "sampling.sigma_min": round(min(0.05, max(0.005, 0.05 * (4e4 / seen) ** 0.5)), 3),
     }
+
+
+def noise_mean(config: Config) -> float:
+    """At 32×32. Latents have about twice the spread of pixels, and rectified flow is usually centred on t = ½."""
+    return 0.0 if config.model.autoencoder or config.diffusion.process == "flow" else -0.8
 
 
 def preview_passes(config: Config, count: int, classes: int) -> float:

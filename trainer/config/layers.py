@@ -8,12 +8,12 @@ from pathlib import Path
 from ruamel.yaml import YAML, YAMLError
 
 from trainer.config.flags import Options, flag, flatten, validate
-from trainer.config.run import BUDGETS, Config
+from trainer.config.run import BUDGETS, PATH_OPTIONS, Config
 from trainer.config.section import format_size
 from trainer.errors import UserError
+from trainer.text import without_secrets
 
 RECIPES = {path.name.removesuffix(".yaml"): path for path in (files("trainer") / "recipes").iterdir()}
-PATH_OPTIONS = ("data", "held_out", "init", "model.autoencoder")
 
 
 def read_yaml(path: Path) -> Options:
@@ -46,7 +46,7 @@ def given_options(flags: Options, file: Path | None) -> Options:
     for name in PATH_OPTIONS:
         if isinstance(source := given.get(name), str) and source and not (name == "held_out" and source.isdigit()):
             path = Path(source).expanduser()
-            given[name] = os.path.abspath(path) if os.path.exists(path) else source  # noqa: PTH100, PTH110
+            given[name] = os.path.abspath(path) if os.path.exists(path) else without_secrets(source)  # noqa: PTH100, PTH110
     normalised = new_config(given).options()
     return {name: normalised[name] for name in given}
 

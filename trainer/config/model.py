@@ -21,7 +21,7 @@ class ModelConfig(Section):
     """Blocks at each level, or in the whole transformer."""
     patch: PositiveInt | None = None
     """Side of the patches that the lean U-Net or the transformer works on."""
-    attended: NonNegativeInt = 2
+    attended: NonNegativeInt | None = None
     """How many of the lean U-Net's lowest levels have attention."""
     dropout: Probability | None = None
     """Dropout rate."""
@@ -61,9 +61,11 @@ class DiffusionConfig(Section):
 
 
 class SamplingConfig(Section):
-    sampler: Literal["dpmpp-2m-sde", "dpmpp-2m", "ddim", "heun", "ddpm"] = "dpmpp-2m-sde"
+    sampler: Literal["dpmpp-2m-sde", "dpmpp-2m", "ddim", "heun", "ddpm"] = "ddpm"
     """How noise is turned into an image."""
-    steps: PositiveInt = 20
+    steps: PositiveInt = 24
     """Denoising steps."""
+    sigma_min: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The last noise level, for the wiener and edm processes. Higher is smoother, lower is more detailed."""
     guidance: Annotated[float, Field(ge=0)] = 1.5
     """Classifier-free guidance for a model with classes; 1 turns it off."""

@@ -1,15 +1,16 @@
 """Which options may change when a run is continued."""
 
 import math
+from pathlib import Path
 
 from trainer.config.flags import Options, flag
 from trainer.config.run import BUDGETS, Config
 
 # The data is compared by content, not by the options that locate it.
-LOCATING = ("data", "dataset.name", "dataset.split", "dataset.revision", "init")
+LOCATING = ("data", "dataset.name", "dataset.split", "dataset.revision")
 PER_LAUNCH = ("out", "precision", "accumulate", "compile", "deterministic", "trust_code", "model.checkpointing")
-WATCHING = ("sampling.", "checkpoint.", "log.", "preview.", "eval.every", "stop.", "wandb.")
-HARMLESS = LOCATING + PER_LAUNCH + WATCHING
+WATCHING = ("sampling.", "checkpoint.", "log.", "preview.", "eval.", "stop.", "wandb.")
+HARMLESS = (*LOCATING, *PER_LAUNCH, *WATCHING, "optimizer.warmup_from")
 
 
 def differences(stored: Config, given: Options, harmless: tuple[str, ...] = HARMLESS + BUDGETS) -> list[str]:
@@ -21,13 +22,20 @@ def differences(stored: Config, given: Options, harmless: tuple[str, ...] = HARM
         if value is not None
         and value != current[name]
         and not any(name == free or (free.endswith(".") and name.startswith(free)) for free in harmless)
-        and not (name == "held_out" and isinstance(value, str) and isinstance(current[name], str))
+        and not has_only_moved(name, current[name], value)
     ]
+
+
+def has_only_moved(name: str, before: object, after: object) -> bool:
+    """Held-out images are compared by content later. A model is taken to be the same if its name is."""
+    if not (isinstance(before, str) and isinstance(after, str)):
+        return False
+    return name == "held_out" or (name in ("init", "model.autoencoder") and Path(before).name == Path(after).name)
 
 
 def continued(stored: Config, given: Options) -> Config:
     """The stored config with the harmless changes. Recipes and rules play no part, so new defaults alter no old run."""
-    kept = (*BUDGETS, "init")
+    kept = (*BUDGETS, "init", "optimizer.warmup_from")
     return stored.updated({name: value for name, value in given.items() if value is not None and name not in kept})
 
 

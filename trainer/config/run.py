@@ -1,5 +1,6 @@
 """The whole config of a run."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -19,6 +20,15 @@ from trainer.config.training import (
 )
 
 BUDGETS = ("steps", "epochs", "minutes")
+PATH_OPTIONS = ("data", "held_out", "init", "model.autoencoder")
+
+
+def without_folders(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_folders(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [without_folders(inner) for inner in value]
+    return Path(value).name if isinstance(value, str) and value.startswith(("/", "~/")) else value
 
 
 class Config(Section):
@@ -93,3 +103,7 @@ class Config(Section):
     def recorded(self) -> dict[str, Any]:
         """What a run stores: everything but the options that belong to one launch."""
         return self.model_dump(mode="json", exclude={"out", "stop", "trust_code"})
+
+    def shareable(self) -> dict[str, Any]:
+        """What may leave the machine: each local path is cut to its last name, and the W&B account is left out."""
+        return without_folders({name: value for name, value in self.recorded().items() if name != "wandb"})

@@ -11,8 +11,8 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from trainer.data.text import cause, format_bytes
 from trainer.errors import UserError
+from trainer.text import cause, format_bytes
 
 logger = logging.getLogger(__name__)
 ELSEWHERE = "Set IMAGO_CACHE to another folder"

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from trainer.data.entries import Kind, Remark, Skipped
-from trainer.data.text import cause, counted, listed
 from trainer.errors import UserError
+from trainer.text import cause, counted, listed
 
 MANIFEST = "manifest.json"
 PIXELS = "pixels.bin"

@@ -10,8 +10,8 @@ from queue import LifoQueue
 from trainer.data.earlier import EarlierWork
 from trainer.data.entries import Encoded, Prepared, Skipped, content_id
 from trainer.data.framing import Framing
-from trainer.data.text import cause
 from trainer.data.worker import Worker
+from trainer.text import cause
 
 Entry = Encoded | Prepared | Skipped
 BATCH_ENTRIES = 128

@@ -10,7 +10,7 @@ import logging
 import math
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -21,16 +21,16 @@ from PIL import ImageColor
 from trainer.config.dataset import DatasetConfig
 from trainer.data.cache import ELSEWHERE, exclusive, require_space, sets_folder, share_if_equal
 from trainer.data.earlier import EarlierWork
-from trainer.data.entries import Contents
+from trainer.data.entries import Contents, Prepared, Skipped
 from trainer.data.framing import Framing
 from trainer.data.image_set import PIXELS, ImageSet
 from trainer.data.pool import decode_all
-from trainer.data.progress import with_progress
 from trainer.data.sources.hub import HubUnavailable
 from trainer.data.sources.locate import locate
-from trainer.data.text import cause, counted
 from trainer.data.writer import write_set
 from trainer.errors import UserError
+from trainer.progress import Progress
+from trainer.text import cause, counted
 
 logger = logging.getLogger(__name__)
 VERSION = 1  # raise it when the same source and options would give another set
@@ -85,6 +85,14 @@ def require_images(written: ImageSet) -> None:
     """A set of nothing but unreadable images passes, so that they can be listed."""
     if not len(written) and not written.skipped_counts["unreadable"]:
         raise UserError("\n".join([f"no images in {written.source}", *written.summary()]))
+
+
+def with_progress(entries: Iterable[Prepared | Skipped], total: int) -> Iterator[Prepared | Skipped]:
+    with closing(Progress("Image", total)) as progress:
+        for entry in entries:
+            yield entry
+            if isinstance(entry, Prepared) or entry.kind == "unreadable":
+                progress.advance()
 
 
 def build(folder: Path, title: str, contents: Contents, framing: Framing) -> None:

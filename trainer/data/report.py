@@ -7,8 +7,8 @@ import numpy as np
 
 from trainer.data.entries import Remark
 from trainer.data.image_set import ImageSet
-from trainer.data.text import counted
 from trainer.errors import UserError
+from trainer.text import counted
 
 
 def objection(images: ImageSet) -> str | None:

@@ -9,8 +9,8 @@ from PIL import Image
 
 from trainer.data.image_set import ImageSet
 from trainer.data.pictures import grid, to_pil
-from trainer.data.text import cause, composed
 from trainer.errors import UserError
+from trainer.text import cause, composed
 
 SHEET_SIDE = 1024  # pixels, roughly
 MOST_PER_SIDE = 16

@@ -11,10 +11,12 @@ import numpy as np
 
 from trainer.data.batches import Examples
 from trainer.data.image_set import ImageSet
+from trainer.data.neighbours import nearest, twin_distance
 from trainer.errors import UserError
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 256
-FEWEST_TO_HOLD_OUT_FROM = 40
+FEWEST_TO_HOLD_OUT_FROM, MOST_FROM_OWN_SOURCE = 40, 1024
+TWIN_SIDE, ROUNDING = 16, 0.02
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,9 @@ class Selection:
                 yield json.dumps(entry) + "\n"
 
 
-def default_held_out(distinct: int) -> int:
+def default_held_out(images: int) -> int:
     """A tiny set needs every image, and a figure from one or two would mean nothing."""
-    return 0 if distinct < FEWEST_TO_HOLD_OUT_FROM else int(np.clip(distinct * HELD_OUT_SHARE, 4, MOST_HELD_OUT))
+    return 0 if images < FEWEST_TO_HOLD_OUT_FROM else int(np.clip(images * HELD_OUT_SHARE, 4, MOST_HELD_OUT))
 
 
 def relabelled(images: ImageSet, rows: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
@@ -57,27 +59,31 @@ def relabelled(images: ImageSet, rows: np.ndarray, classes: tuple[str, ...]) -> 
 
 
 def select(images: ImageSet, held_images: ImageSet, count: int | None) -> Selection:
-    """No held-out image has a duplicate, mirrored or not, among the training images."""
-    rows = np.arange(len(images))
-    if held_images is not images:
-        held = np.flatnonzero(~np.isin(held_images.looks, images.looks))
-        if not len(held):
-            raise UserError("every image of --held-out is a training image too")
-    else:
-        _, first, copies = np.unique(images.looks, return_index=True, return_counts=True)
-        single = first[copies == 1]
-        if count is None:
-            count = min(default_held_out(len(first)), len(single))
-        elif count >= len(images) or count > len(single):
-            raise UserError(
-                f"--held-out {count} is too many: there are {len(images)} images, {len(single)} without a duplicate"
-            )
-        # Ordered by content hash, the choice is random, yet the same for every seed, size and path.
-        single = single[np.argsort(images.ids[single], kind="stable")]
-        held = np.sort(leaving_each_class(single, images.labels)[:count])
+    """No held-out image has a twin among the training images: a copy, a mirror image, or one saved again."""
+    rows, is_own_source = np.arange(len(images)), held_images is not images
+    # Ordered by content hash, the choice is random, yet the same for every seed and path.
+    candidates = leaving_each_class(np.argsort(held_images.ids, kind="stable"), held_images.labels)
+    wanted = MOST_FROM_OWN_SOURCE if is_own_source else default_held_out(len(images)) if count is None else count
+    if count is None and not is_own_source:
+        candidates = candidates[: 8 * wanted]  # a set that is all twins is not worth searching to its end
+    held = np.sort(np.fromiter(islice(without_twins(candidates, held_images, images, wanted), wanted), np.int64))
+    if is_own_source and not len(held):
+        raise UserError("every image of --held-out is a training image too")
+    if not is_own_source:
+        if count and (count >= len(images) or count > len(held)):
+            raise UserError(f"--held-out {count} is too many for {len(images)} images, of which some may be duplicates")
         rows = np.setdiff1d(rows, held)
     classes = images.classes
     return Selection(classes, Part(rows, images.labels[rows]), Part(held, relabelled(held_images, held, classes)))
+
+
+def without_twins(candidates: np.ndarray, source: ImageSet, images: ImageSet, wanted: int) -> Iterator[int]:
+    everything = Part(np.arange(len(images)), images.labels).of(images)
+    twin, itself = twin_distance(everything, TWIN_SIDE), int(source is images)
+    for start in range(0, len(candidates), size := min(2 * wanted, 1024)):
+        rows = candidates[start : start + size]
+        distances, _ = nearest(Part(rows, source.labels[rows]).of(source), everything, itself + 1, TWIN_SIDE)
+        yield from rows[distances[:, -1].numpy() > twin + ROUNDING].tolist()
 
 
 def leaving_each_class(candidates: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 
 from trainer.data.entries import look_of
 from trainer.data.framing import Framing
-from trainer.data.text import cause
+from trainer.text import cause
 
 
 class Decoded(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 
 from trainer.data.entries import Kind, Prepared, Skipped
 from trainer.data.image_set import LABELS, MANIFEST, NAMES, PIXELS, RECORDS, SKIPPED
-from trainer.data.text import composed, listed, printable
+from trainer.text import composed, listed, printable
 
 PACKED_RECORD = struct.Struct("<QQqB")  # image_set.RECORD
 

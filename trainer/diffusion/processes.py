@@ -55,8 +55,8 @@ class Process(nn.Module, ABC):
         """The noise level at a quantile, in (0, 1), of the training distribution."""
 
     @abstractmethod
-    def sampling_sigmas(self, steps: int) -> list[float]:
-        """The falling noise levels that a sampler visits, then 0."""
+    def sampling_sigmas(self, steps: int, lowest: float | None = None) -> list[float]:
+        """The falling noise levels that a sampler visits, then 0. Some processes let the last be chosen."""
 
 
 def linear_betas(steps: int = 1000, first: float = 1e-4, last: float = 0.02) -> Tensor:
@@ -100,7 +100,7 @@ class DDPM(Process):
     def training_sigma(self, quantile: Tensor) -> Tensor:
         return self.sigmas[(quantile * len(self.sigmas)).long().clamp(max=len(self.sigmas) - 1)]
 
-    def sampling_sigmas(self, steps: int) -> list[float]:
+    def sampling_sigmas(self, steps: int, lowest: float | None = None) -> list[float]:
         """Evenly spaced from the top: the "trailing" spacing of Lin et al. 2023."""
         sigmas = self.sigmas.tolist()
         if steps >= len(sigmas):
@@ -140,10 +140,10 @@ class EDM(LogNormalProcess):
     def time(self, sigma: Tensor) -> Tensor:
         return 100 * sigma.log()
 
-    def sampling_sigmas(self, steps: int, rho: float = 7.0) -> list[float]:
-        """Equation 5, between levels that training reaches often enough to have learned them."""
-        highest = math.exp(self.noise_mean + 3.0 * self.noise_std)
-        lowest = math.exp(self.noise_mean - 2.6 * self.noise_std)
+    def sampling_sigmas(self, steps: int, lowest: float | None = None) -> list[float]:
+        """Equation 5, from the highest level that training reaches."""
+        rho, lowest = 7, lowest or 0.005
+        highest = max(1.0, math.exp(self.noise_mean + 3.3 * self.noise_std))
         ramp = torch.linspace(highest ** (1 / rho), lowest ** (1 / rho), steps, dtype=torch.float64)
         return F.pad(ramp**rho, (0, 1)).tolist()
 
@@ -161,7 +161,7 @@ class RectifiedFlow(LogNormalProcess):
     def time(self, sigma: Tensor) -> Tensor:
         return 1000 * sigma / (1 + sigma)
 
-    def sampling_sigmas(self, steps: int) -> list[float]:
+    def sampling_sigmas(self, steps: int, lowest: float | None = None) -> list[float]:
         """Even in t, shifted as the training distribution is."""
         shift = math.exp(self.noise_mean)
         t = torch.linspace(HIGHEST_USEFUL_SIGMA / (shift + HIGHEST_USEFUL_SIGMA), 0, steps + 1, dtype=torch.float64)

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
 from trainer.data.batches import Examples
+from trainer.data.neighbours import nearest, twin_distance
 from trainer.data.pictures import grid
 
-SIDE, RIVALS, CHUNK = 32, 10, 2048
+SIDE, RIVALS, MOST_TWINS = 32, 10, 64
 CALIBRATION_IMAGES, FEWEST_HELD_OUT = 256, 4
 THRESHOLD_SHARE = 0.5
 """A copy scores below this share of the unseen images' median."""
@@ -45,41 +45,28 @@ class Copies:
         return grid(np.stack(tiles), columns=8)
 
 
-def thumbnails(pixels: Tensor) -> Tensor:
-    height, width = pixels.shape[1:3]
-    return F.adaptive_avg_pool2d(pixels.permute(0, 3, 1, 2) / 255 - 0.5, (min(height, SIDE), min(width, SIDE)))
+def scores_of(distances: Tensor, skipped: Tensor | int = 0) -> Tensor:
+    """`skipped` is how many of each row's nearest images to pass over."""
+    rank = torch.arange(distances.shape[1]) - skipped
+    rivals = (rank >= 1) & (rank <= RIVALS)
+    return (distances * (rank == 0)).sum(1) / ((distances * rivals).sum(1) / rivals.sum(-1))
 
 
-def nearest(queries: np.ndarray, training: Examples, count: int) -> tuple[Tensor, Tensor]:
-    """Distances to the nearest training images, and for each 2·index + mirrored. Memory does not grow with the set."""
-    upright = torch.cat([thumbnails(part) for part in torch.from_numpy(queries).split(CHUNK)])
-    views = torch.stack([upright.flatten(1), upright.flip(3).flatten(1)])
-    distances, codes = torch.empty(len(queries), 0), torch.empty(len(queries), 0, dtype=torch.long)
-    for start in range(0, len(training), CHUNK):
-        chunk = thumbnails(training.gather(slice(start, start + CHUNK))).flatten(1)
-        closer, mirrored = torch.cdist(views, chunk[None]).min(dim=0)
-        distances = torch.cat([distances, closer], dim=1)
-        codes = torch.cat([codes, 2 * (start + torch.arange(len(chunk))) + mirrored], dim=1)
-        distances, kept = distances.topk(min(count, distances.shape[1]), largest=False)
-        codes = codes.gather(1, kept)
-    return distances, codes
-
-
-def scores_of(distances: Tensor) -> np.ndarray:
-    return (distances[:, 0] / distances[:, 1 : RIVALS + 1].mean(dim=1).clamp(min=1e-6)).numpy()
-
-
-def find_copies(samples: np.ndarray, training: Examples, held_out: Examples) -> Copies | None:
-    """`training` holds no duplicates. None if it is too small for a nearest image to stand out."""
-    if len(training) < 3:
+def find_copies(
+    samples: np.ndarray, training: Examples, held_out: Examples, device: torch.device | str = "cpu"
+) -> Copies | None:
+    """`training` may be shrunk to SIDE already. None if it has too few different images for a nearest to stand out."""
+    twin = twin_distance(training, SIDE)
+    # Short of held-out images, a training image is just as unseen to all the others but its twins.
+    unseen = (held_out if len(held_out) >= FEWEST_HELD_OUT else training).spread(CALIBRATION_IMAGES)
+    distances, _ = nearest(unseen, training, MOST_TWINS + RIVALS, SIDE, device)
+    normal = scores_of(distances, skipped=(distances <= twin).sum(1, keepdim=True))
+    if len(training) < 3 or not len(normal := normal[normal.isfinite()]):
         return None
-    # Short of held-out images, a training image is just as unseen to all the others.
-    is_held_out = len(held_out) >= FEWEST_HELD_OUT
-    unseen = (held_out if is_held_out else training).spread(CALIBRATION_IMAGES).gather().numpy()
-    distances, codes = nearest(np.concatenate([samples, unseen]), training, RIVALS + 2)
-    normal = scores_of(distances[len(samples) :, 0 if is_held_out else 1 :])
-    threshold = THRESHOLD_SHARE * float(np.median(normal))
-    neighbours, mirrored = np.divmod(codes[: len(samples), 0].numpy(), 2)
-    return Copies(
-        scores_of(distances[: len(samples)]), threshold, float(np.mean(normal < threshold)), neighbours, mirrored
-    )
+    threshold = THRESHOLD_SHARE * normal.median().item()
+    queries = Examples(samples, np.arange(len(samples)), np.full(len(samples), -1))
+    distances, codes = nearest(queries, training, RIVALS + 1, SIDE, device)
+    # A picture that the data holds many times has only its twins for rivals, so a twin of it is a copy outright.
+    scores = torch.where(distances[:, 0] <= twin, 0, scores_of(distances))
+    neighbours, mirrored = np.divmod(codes[:, 0].numpy(), 2)
+    return Copies(scores.numpy(), threshold, (normal < threshold).float().mean().item(), neighbours, mirrored)

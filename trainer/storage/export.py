@@ -3,12 +3,10 @@
 import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 
 from trainer.config.flags import flatten, validate
-from trainer.config.layers import PATH_OPTIONS
 from trainer.config.run import Config
 from trainer.errors import UserError
 from trainer.storage.checkpoint import file_hash, read_tensors, write_tensors
@@ -19,17 +17,9 @@ from trainer.storage.saved_model import SavedModel
 CONFIG, WEIGHTS, AUTOENCODER = "config.json", "model.safetensors", "autoencoder"
 
 
-def shareable(config: Config) -> dict[str, Any]:
-    """The config with each local path cut to its last name, and without the user's W&B account."""
-    options = config.options()
-    paths = {name: Path(str(options[name])) for name in PATH_OPTIONS}
-    recorded = config.updated({name: path.name for name, path in paths.items() if path.is_absolute()}).recorded()
-    return {name: value for name, value in recorded.items() if name != "wandb"}
-
-
 def write_export(model: SavedModel, folder: Path) -> None:
     write_tensors(folder / WEIGHTS, model.weights)
-    content = {"format": FORMAT, "step": model.step, "classes": model.classes, "config": shareable(model.config)}
+    content = {"format": FORMAT, "step": model.step, "classes": model.classes, "config": model.config.shareable()}
     if (autoencoder := Path(model.config.model.autoencoder or "")).is_absolute():
         # Nobody else has this folder, so it travels with the model.
         (folder / AUTOENCODER).mkdir()

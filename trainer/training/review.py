@@ -4,18 +4,20 @@ import logging
 import math
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from torch.func import functional_call
 
 from trainer.config.derive import COPY_CHECK_STEPS
 from trainer.data.batches import Examples
+from trainer.data.neighbours import shrunk
 from trainer.data.pictures import grid
 from trainer.errors import NonFiniteSamplesError
-from trainer.evaluation.copies import find_copies
+from trainer.evaluation.copies import SIDE, find_copies
 from trainer.evaluation.held_out import denoising_errors, overall
 from trainer.evaluation.pictures import class_rows, save_picture, save_trajectory
+from trainer.hardware import memory_advice
 from trainer.ranks import Ranks
 from trainer.storage.run_folder import Row, RunFolder
 from trainer.training.data import RunData
@@ -38,7 +40,8 @@ class Preview:
         return state.is_finished or is_multiple(state.step, state.config.preview.every)
 
     def run(self, state: TrainState) -> Row:
-        return self.ranks.from_main(partial(self.draw, state))
+        with memory_advice("drawing samples. Lower --preview.count and --preview.final."):
+            return self.ranks.from_main(partial(self.draw, state))
 
     def draw(self, state: TrainState) -> Row:
         options, pipeline = state.config.preview, state.pipeline
@@ -84,7 +87,8 @@ class Evaluate:
         return bool(options.count) and (state.is_finished or is_periodic)
 
     def run(self, state: TrainState) -> Row:
-        return self.ranks.from_main(partial(self.measure, state))
+        with memory_advice("measuring the model. Lower --eval.count."):
+            return self.ranks.from_main(partial(self.measure, state))
 
     def measure(self, state: TrainState) -> Row:
         count, pipeline = state.config.eval.count, state.pipeline
@@ -109,11 +113,18 @@ class Evaluate:
         return row
 
     def copying(self, state: TrainState, count: int) -> Row:
-        if len(self.data.train) > MOST_IMAGES_TO_SEARCH:
+        if self.searched is None:
             return {}
-        samples = state.pipeline.pixels(range(count), COPY_SEED, sampler="dpmpp-2m", steps=COPY_CHECK_STEPS, guidance=1)
-        training = self.data.distinct_train
-        if (copies := find_copies(samples, training, self.data.held_out)) is None:
+        pipeline = state.pipeline
+        samples = pipeline.pixels(range(count), COPY_SEED, sampler="dpmpp-2m", steps=COPY_CHECK_STEPS, guidance=1)
+        if (copies := find_copies(samples, self.searched, self.data.held_out, pipeline.device)) is None:
             return {}
-        save_picture(copies.picture(samples, training), self.folder.picture("neighbours"))
+        save_picture(copies.picture(samples, self.data.distinct_train), self.folder.picture("neighbours"))
         return {"copy_rate": copies.rate}
+
+    @cached_property
+    def searched(self) -> Examples | None:
+        if len(self.data.train) <= MOST_IMAGES_TO_SEARCH:
+            return shrunk(self.data.distinct_train, SIDE)
+        logger.info("With this many images, copying is not measured during training; `imago evaluate` measures it.")
+        return None

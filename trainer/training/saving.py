@@ -5,7 +5,7 @@ import time
 import uuid
 from collections import ChainMap
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,8 @@ from trainer.storage.claim import Claim
 from trainer.storage.files import flush
 from trainer.storage.run_folder import RunFolder
 from trainer.training.state import TrainState
+
+SECONDS_TO_FINISH_AFTER_FAILURE = 120
 
 
 def share_of(tensors: dict[str, Tensor], rank: int, ranks: int) -> dict[str, Tensor]:
@@ -63,6 +65,11 @@ class Saver:
     def wait(self) -> None:
         if self.writing:
             self.writing.result()
+
+    def let_finish(self) -> None:
+        """Whatever else has gone wrong, a checkpoint that is on its way is still worth having."""
+        if self.writing:
+            wait([self.writing], timeout=SECONDS_TO_FINISH_AFTER_FAILURE)
 
     def last_good(self) -> str:
         path = checkpoint.checkpoint_path(self.folder.checkpoints, self.published_step)

@@ -21,8 +21,13 @@ SECONDS_TO_CONNECT, SECONDS_TO_FINISH, SECONDS_TO_UPLOAD_A_MODEL = 15, 30, 1800
 TRAIN_FIGURES = ("loss", "learning_rate", "grad_norm", "epoch", "skipped_steps")
 
 
-def section_of(figure: str) -> str:
-    return "train" if figure in TRAIN_FIGURES else "speed" if figure == "images_per_second" else "eval"
+def titled(figure: str, config: Config) -> str:
+    """An error between latents must not share a column with errors between pixels."""
+    if figure in TRAIN_FIGURES:
+        return f"train/{figure}"
+    if figure == "images_per_second":
+        return f"speed/{figure}"
+    return "eval/" + (figure.replace("error", "latent_error") if config.model.autoencoder else figure)
 
 
 class WandbMirror:
@@ -100,14 +105,14 @@ class WandbMirror:
         self.run = tracker.tracker
 
     def record_config(self, config: Config) -> None:
-        self.jobs.put(lambda: self.accelerator.trackers[-1].store_init_configuration(config.recorded()))
+        self.jobs.put(lambda: self.accelerator.trackers[-1].store_init_configuration(config.shareable()))
 
     def log(self, row: Row, pictures: dict[str, Path]) -> None:
         """Rows that W&B has already are left out, so after a restart the whole history can be offered again."""
 
         def send() -> None:
             if row["step"] > self.mirrored_step:
-                figures = {f"{section_of(name)}/{name}": value for name, value in row.items() if name != "step"}
+                figures = {titled(name, self.config): value for name, value in row.items() if name != "step"}
                 media = {f"samples/{name}": self.media(path) for name, path in pictures.items() if path.exists()}
                 self.accelerator.log({"step": row["step"]} | figures | media)
                 self.mirrored_step = row["step"]
@@ -118,7 +123,9 @@ class WandbMirror:
         return self.wandb.Video(str(path), format="gif") if path.suffix == ".gif" else self.wandb.Image(str(path))
 
     def summarise(self, values: dict[str, Any]) -> None:
-        self.jobs.put(lambda: self.run.summary.update(values))
+        self.jobs.put(
+            lambda: self.run.summary.update({titled(name, self.config): value for name, value in values.items()})
+        )
 
     def alert(self, title: str, text: str) -> None:
         self.jobs.put(lambda: self.run.alert(title, text, level="WARN"))

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Sequence
 
-from trainer.data.text import listed
 from trainer.errors import UserError
+from trainer.text import listed
 
 LABEL_NAMES = ("label", "labels", "class", "classname", "category", "cls")
 LABEL_FLAG = "--dataset.label-column"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from trainer.config.dataset import DatasetConfig
 from trainer.data.entries import Contents, Source
-from trainer.data.text import cause
 from trainer.errors import UserError
+from trainer.text import cause
 
 PATIENCE_SECONDS = 6.0
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 
 from trainer.config.dataset import DatasetConfig
 from trainer.data.entries import Skipped
-from trainer.data.text import listed
 from trainer.errors import UserError
+from trainer.text import listed
 
 TRAINING = {"train", "training"}
 SPLITS = TRAINING | {"val", "valid", "validation", "dev", "eval", "test", "testing"}
@@ -44,11 +44,12 @@ def shard_split(names: Sequence[str], wanted: str | None, notes: list[str]) -> t
     """The split to read and its shards, from paths such as `data/train-00000-of-00002.parquet` or `val/0.tar`."""
     splits = {name: next((word for word in re.findall("[a-z]+", name.lower()) if word in SPLITS), "") for name in names}
     found = set(splits.values())
-    if not is_split_layout(found):
+    named = found - {""}
+    if not (is_split_layout(named) or (wanted in named and len(found) > 1)):
         require_no_split(None if found == {wanted} else wanted)
         return "", set(names)
-    chosen = choose_split(found, wanted)
-    notes.append(split_note(chosen, found))
+    chosen = choose_split(named, wanted)
+    notes.append(split_note(chosen, {split or "the shards that name no split" for split in found}))
     return chosen, {name for name in names if splits[name] == chosen}
 
 

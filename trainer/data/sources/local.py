@@ -17,14 +17,14 @@ from trainer.data.sources.layout import in_other_split, shard_split
 from trainer.data.sources.metadata import METADATA
 from trainer.data.sources.tars import read_tars
 from trainer.data.sources.walk import File, file_stamp, identify, walk_folder, walk_zip
-from trainer.data.text import cause, printable
 from trainer.errors import UserError
+from trainer.text import cause, printable
 
 logger = logging.getLogger(__name__)
 TAR = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz)$", re.IGNORECASE)
 PARQUET = re.compile(r"(?<!metadata)\.parquet$", re.IGNORECASE)
 SAVED_TO_DISK = re.compile(r"\.arrow$|(^|/)(state|dataset_info|dataset_dict)\.json$")
-MOST_ILLUSTRATIONS = 5  # a folder of Parquet shards may hold a few pictures for its README
+MOST_ILLUSTRATIONS = 5  # a folder of shards may hold a few pictures for its README
 
 
 def local_source(path: Path, options: DatasetConfig) -> Source:
@@ -90,11 +90,16 @@ def folder_source(folder: Path, options: DatasetConfig) -> Source:
             return read_saved(folder, options)
         if parquets and images <= MOST_ILLUSTRATIONS:
             return read_shards(folder, parquets, options)
-        if tars and not images:
+        # An archive beside a few photos is their backup, unless it is numbered as shards are.
+        if tars and (not images or (images <= MOST_ILLUSTRATIONS and all(map(is_numbered, tars)))):
             return read_shards(folder, tars, options)
         return read_files(partial(walk_folder, folder), options)
 
     return Source(stamp.hexdigest(), read)
+
+
+def is_numbered(tar: File) -> bool:
+    return bool(re.search(r"(^|\D)0\d*\.tar", tar.name))
 
 
 def read_shards(folder: Path, shards: list[File], options: DatasetConfig) -> Contents:

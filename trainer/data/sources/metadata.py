@@ -13,8 +13,8 @@ from trainer.data.entries import Skipped
 from trainer.data.sources import columns
 from trainer.data.sources.layout import folder_of
 from trainer.data.sources.walk import File
-from trainer.data.text import cause, composed, listed, printable, without_secrets
 from trainer.errors import UserError
+from trainer.text import cause, composed, listed, printable, without_secrets
 
 METADATA = re.compile(r"(^|/)metadata\.(csv|tsv|jsonl)$", re.IGNORECASE)
 FILE_COLUMNS = ("filename", "file", "filepath", "path", "image", "imagepath", "imagename", "imagefilename")

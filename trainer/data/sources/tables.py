@@ -14,8 +14,8 @@ from trainer.data.entries import Contents, Encoded, Skipped
 from trainer.data.sources import columns
 from trainer.data.sources.layout import choose_split, require_no_split, split_note
 from trainer.data.sources.walk import File
-from trainer.data.text import cause, listed, printable
 from trainer.errors import UserError
+from trainer.text import cause, listed, printable
 
 ROWS_AT_ONCE = 64
 

@@ -20,8 +20,8 @@ from trainer.data.formats import SUFFIX
 from trainer.data.sources import columns
 from trainer.data.sources.layout import Layout, folder_of, in_other_split
 from trainer.data.sources.walk import HIDDEN, File, archive_name, identify, is_hidden, is_litter
-from trainer.data.text import cause, printable
 from trainer.errors import UserError
+from trainer.text import cause, printable
 
 
 def members(shard: File, with_content: bool) -> Iterator[tuple[str, bytes | None]]:

@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 from trainer.data.cache import sets_folder
 from trainer.data.entries import Skipped
 from trainer.data.formats import RAW_SUFFIX, SIGNATURE, SIGNATURE_BYTES, SUFFIX
-from trainer.data.text import cause
+from trainer.text import cause
 
 LITTER = re.compile(r"\._.*|__MACOSX|@eaDir|\.DS_Store|(eh)?Thumbs\.db|desktop\.ini|.*:Zone\.Identifier", re.IGNORECASE)
 HIDDEN = "hidden"
