@@ -46,7 +46,7 @@ def training(config: Config, facts: Facts) -> Options:
     return {
         "model.dropout": round(0.15 * protection, 2),
         "diffusion.augment": round(0.2 * protection, 2),
-        "diffusion.noise_mean": round(noise_mean(config) + 0.5 * math.log(math.sqrt(height * width) / 32), 2),
+        "diffusion.noise_mean": round(noise_mean(config) + 0.25 * math.log(max(1, height * width / 32**2)), 2),
         "optimizer.lr": float(f"{rate / (FINE_TUNING_SLOWDOWN if config.init else 1):.2g}"),
         "optimizer.weight_decay": 0.01,
         "optimizer.warmup": int(min(steps / 10, max(30, steps / 100), 1000)),
@@ -57,7 +57,7 @@ def training(config: Config, facts: Facts) -> Options:
 
 
 def noise_mean(config: Config) -> float:
-    """At 32×32. Latents have about twice the spread of pixels, and rectified flow is usually centred on t = ½."""
+    """Up to 32×32. Latents have about twice the spread of pixels, and rectified flow is usually centred on t = ½."""
     return 0.0 if config.model.autoencoder or config.diffusion.process == "flow" else -0.8
 
 
