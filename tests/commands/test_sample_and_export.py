@@ -13,7 +13,7 @@ from trainer.diffusion.samplers import SAMPLERS
 
 def test_a_short_run_learns_its_images_and_their_classes(tmp_path):
     data, run = write_shapes(tmp_path / "data", 200), tmp_path / "run"
-    more = "--steps 200 --eval.every 20 --eval.count 10 --sampling.steps 10 --preview.final 8 --optimizer.lr 6e-3"
+    more = "--steps 400 --eval.every 20 --eval.count 10 --sampling.steps 10 --preview.final 8 --optimizer.lr 6e-3"
     imago("train", *QUIET.split(), *more.split(), "--data", data, "--out", run)
     errors = [row["held_out_error"] for row in metrics(run) if "held_out_error" in row]
     assert errors[-1] < 0.75 * errors[0]

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from docs import write_options
 from tests.support.runs import refusal
 from trainer.config.derive import derived, paced
 from trainer.config.flags import fields
@@ -162,3 +163,7 @@ def test_no_token_or_folder_is_shared():
     config = new_config(given_options(flags, None))
     assert "SECRET" not in f"{config.recorded()} {run_path(config)}"
     assert config.shareable()["model"]["options"] == {"w": ["w"]}
+
+
+def test_the_options_page_is_current():
+    assert write_options.PAGE.read_text(encoding="utf-8") == write_options.page()

@@ -1,6 +1,7 @@
 """From a config to a training state, on the tuned path."""
 
 import os
+import warnings
 from copy import deepcopy
 
 import torch
@@ -82,7 +83,9 @@ def build_state(
     wants_compiler = device.type == "cuda" if config.compile is None else config.compile
     if wants_compiler and hardware.compiler_works(device):
         denoiser.network.compile(dynamic=False)  # in place, which keeps the names of the weights
-    prepared, optimizer = accelerator.prepare(denoiser, optimizer)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate has no other way to say it
+        prepared, optimizer = accelerator.prepare(denoiser, optimizer)
     # DDP has just given every rank the main rank's parameters, but neither its buffers nor its EMA.
     for buffer in denoiser.buffers() if accelerator.num_processes > 1 else ():
         torch.distributed.broadcast(buffer, src=0)

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from trainer.config.derive import paced
 from trainer.config.run import Config
@@ -37,11 +38,10 @@ class Pace:
         assert state.config.minutes
         self.marks.append(self.clock["steps"] + self.clock["data"])
         timed = self.marks[UNTIMED_STEPS - 1 :]
-        steps, seconds = self.ranks.from_main(lambda: (len(timed) - 1, timed[-1] - timed[0] if timed else 0))
-        if seconds >= min(TIMED_SHARE * 60 * state.config.minutes, MOST_TIMED_SECONDS):
-            state.config = paced(
-                state.config, seconds / steps, state.step, self.ranks.count, len(state.pipeline.classes)
-            )
+        durations = self.ranks.from_main(lambda: [later - earlier for earlier, later in pairwise(timed)])
+        if sum(durations) >= min(TIMED_SHARE * 60 * state.config.minutes, MOST_TIMED_SECONDS):
+            typical = statistics.median(durations)  # the first share the machine with W&B's start
+            state.config = paced(state.config, typical, state.step, self.ranks.count, len(state.pipeline.classes))
             self.on_fixed(state.config)
         return {}
 
