@@ -107,7 +107,8 @@ def test_a_model_that_memorised_a_dozen_images_is_caught(tmp_path, evaluate, cap
     (tmp_path / "data").mkdir()
     for index in range(12):
         Image.fromarray(random.integers(256, size=(4, 4, 3), dtype=np.uint8)).save(tmp_path / f"data/{index}.png")
-    more = "--size 4 --steps 400 --batch 32 --regularize off --dataset.flip off --model.widths 64 --model.depth 2 --sampling.steps 20"
+    more = "--size 4 --steps 400 --batch 32 --regularize off --dataset.flip off --model.widths 64"
+    more += " --model.depth 2 --sampling.steps 20"
     imago("train", *QUIET.split(), *more.split(), "--eval.count", 16, "--data", tmp_path / "data", "--out", run)
     assert "copies its training images" in capsys.readouterr().err
     assert evaluate(run, "--copies-only", "--count", 50)["copy_rate"] > 0.9

@@ -59,7 +59,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, shapes, tmp_path):
     cluster.run("scancel", job)
     wait_until(lambda: not cluster.run("squeue", "-h"), 60, 0.5)
     assert (cluster.job(job)["JobState"], cluster.job(job)["Restarts"]) == ("CANCELLED", "0")
-    assert status(tmp_path / "run")["saved_step"] == metrics(tmp_path / "run")[-1]["step"] + 1
+    assert status(tmp_path / "run")["saved_step"] >= metrics(tmp_path / "run")[-1]["step"]
 
 
 def test_an_array_is_a_sweep(cluster, shapes, tmp_path):

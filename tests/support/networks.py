@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 
 import torch
 
@@ -25,6 +26,8 @@ class Faulty(Tiny):
                 raise ZeroDivisionError("a bug in the network")
             if self.fault == "memory":
                 torch.empty(2**58)
+            if self.fault == "term":
+                output.register_hook(lambda gradient: signal.raise_signal(signal.SIGTERM))
             if self.fault == "nan":
                 return output * torch.nan
         return output

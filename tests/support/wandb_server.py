@@ -51,6 +51,8 @@ class WandbServer(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        if not self.path.endswith(("graphql", "file_stream")):
+            return self.reply({})  # the client's telemetry
         request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
         if self.server.is_failing:
             return self.reply({}, 503)

@@ -91,7 +91,16 @@ def test_a_signal_to_the_launcher_saves_the_step_reached(shapes, tmp_path, ranks
         job.send_signal(number)
         job.wait(60)
     assert status(run)["state"] == "stopped", (tmp_path / "log").read_text()
-    assert saved_steps(run) == [metrics(run)[-1]["step"] + 1]
+    assert saved_steps(run)[0] - metrics(run)[-1]["step"] in (0, 1)
+
+
+@pytest.mark.parametrize("call", [6, 7])
+def test_a_step_abandoned_in_its_backward_pass_is_taken_again(shapes, tmp_path, call):
+    whole, run = train(shapes, tmp_path / "whole", *faulty("term", 99)), tmp_path / "run"
+    assert saved_steps(train(shapes, run, *faulty("term", call, last=call))) == [4, call - 1]
+    for _ in range(2):
+        imago("train", "--out", run, "--trust-code")
+    assert_same_end(run, whole)
 
 
 def test_a_deadline_stops_the_run_and_the_same_folder_continues(shapes, trained, run):

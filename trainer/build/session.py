@@ -83,6 +83,10 @@ class Session:
         if checkpoint := self.run.checkpoint:
             state.restore(checkpoint.step, checkpoint.manifest["counters"], checkpoint.tensors())
         state.pipeline.denoiser.register_forward_pre_hook(stop.check)
+        if ranks.count == 1 and state.accelerator.device.type == "cpu" and not state.config.compile:
+            stop.interrupt_steps_of(
+                state.denoiser
+            )  # one step there can outlast the 5 s that TERM leaves a lone process
         saver = Saver(folder, self.claim, ranks, self.run.provenance, state.step)
 
         with closing(Progress("Step", state.config.steps, state.step)) as progress:

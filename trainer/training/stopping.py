@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Self
 
 import psutil
+from torch import nn
 
 from trainer.config.training import StopConfig
 from trainer.errors import StoppedError
@@ -56,3 +57,11 @@ class StopRequest:
         """Also a forward hook, which makes sampling and evaluation stoppable at every network call."""
         if reason := self.reason():
             raise StoppedError(reason)
+
+    def interrupt_steps_of(self, network: nn.Module) -> None:
+        """Lets a stop abandon a step between any two layers, forward or backward. No weight has changed by then."""
+        for module in network.modules():
+            module.register_forward_pre_hook(self.check)
+        for parameter in network.parameters():
+            if parameter.requires_grad:
+                parameter.register_hook(self.check)
