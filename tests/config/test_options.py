@@ -8,6 +8,7 @@ from tests.support.runs import refusal
 from trainer.config.derive import derived, paced
 from trainer.config.flags import fields
 from trainer.config.layers import RECIPES, given_options, new_config, run_path
+from trainer.config.resume import rebudgeted
 from trainer.config.run import Config
 from trainer.config.sizing import Facts
 from trainer.errors import UserError
@@ -147,6 +148,12 @@ def test_the_network_grows_with_the_budget_and_the_data_and_protection_with_the_
     assert short.diffusion.augment == 0 < long.diffusion.augment
     unprotected = derived(new_config({"minutes": 600, "regularize": "off"}), facts(flops=1e14))
     assert (unprotected.model.dropout, unprotected.diffusion.augment) == (0, 0)
+
+
+def test_a_much_longer_budget_brings_evaluations_but_no_other_network():
+    short = derived(new_config({"steps": 100}), facts())
+    longer = rebudgeted(short, {"steps": 100_000}, 100, facts())
+    assert (short.eval.every, longer.eval.every, longer.model) == (0, 4000, short.model)
 
 
 def test_minutes_leave_time_for_reviews():

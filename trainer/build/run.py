@@ -1,6 +1,5 @@
 """From what the user asked for to a run that is ready for its next step: a new one, or the one in the folder."""
 
-import logging
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +19,7 @@ from trainer.config.run import Config
 from trainer.config.sizing import Facts
 from trainer.data.batches import Examples
 from trainer.errors import UserError
+from trainer.models.codecs import Codec
 from trainer.ranks import Ranks
 from trainer.storage.checkpoint import Checkpoint, newest_good, remove_partial
 from trainer.storage.opening import open_model
@@ -27,8 +27,6 @@ from trainer.storage.run_folder import RunFolder
 from trainer.training.data import RunData
 from trainer.training.latents import encoded
 from trainer.training.state import TrainState
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,41 +50,48 @@ def latest_checkpoint(folder: RunFolder) -> Checkpoint | None:
     return checkpoint
 
 
+def check_unedited(config: Config, checkpoint: Checkpoint, folder: RunFolder) -> None:
+    if edited := differences(checkpoint.config, config.options()):
+        raise UserError(f"{folder.config_file} no longer fits the checkpoint, where " + "; ".join(edited))
+
+
+def run_data(config: Config, is_new: bool, checkpoint: Checkpoint | None, folder: RunFolder, ranks: Ranks) -> RunData:
+    has_list = not is_new and (checkpoint or folder.images_file.exists())
+    data = RunData.load(ranks, config, folder.images_file if has_list else None)
+    if checkpoint and checkpoint.manifest["data_fingerprint"] != data.fingerprint:
+        raise UserError(f"{checkpoint.path} was not trained on the images that {folder.images_file} lists")
+    return data
+
+
+def facts_of(config: Config, data: RunData, codec: Codec, device: torch.device, ranks: Ranks) -> Facts:
+    shape = codec.shape(config.dataset.channels, config.image_size)
+    flops = sum(ranks.gathered(hardware.nominal_flops(device, config.precision)))
+    return Facts(len(data.train), shape, len(data.selection.classes), ranks.count, device.type == "cuda", flops)
+
+
 def build_run(
     config: Config, given: Options, is_new: bool, folder: RunFolder, accelerator: Accelerator, ranks: Ranks
 ) -> Run:
-    device, precision = accelerator.device, config.precision
-    checkpoint = ranks.from_main(lambda: latest_checkpoint(folder))
-    if checkpoint and (edited := differences(checkpoint.config, config.options())):
-        raise UserError(
-            f"{folder.config_file} was edited and no longer fits the checkpoint, where " + "; ".join(edited)
-        )
-    source = None
-    if config.init and not checkpoint:
-        ranks.from_main(lambda: open_model(str(config.init)).step)  # one download, and one message if it fails
-        source = open_model(config.init)
+    device, source = accelerator.device, None
+    if checkpoint := ranks.from_main(lambda: latest_checkpoint(folder)):
+        check_unedited(config, checkpoint, folder)
+    elif init := config.init:
+        ranks.from_main(lambda: open_model(init).step)  # one download, and one message if it fails
+        source = open_model(init)
         if is_new:
-            config = fine_tuning_config(given, source).updated(
-                {"precision": precision, "trust_code": config.trust_code}
+            config = fine_tuning_config(
+                given | {"precision": config.precision, "trust_code": config.trust_code}, source
             )
     codec = build_codec(config, device)
     check_network(config, codec.stride)
 
-    data = RunData.load(
-        ranks, config, None if is_new or not (checkpoint or folder.images_file.exists()) else folder.images_file
-    )
-    classes, images = data.selection.classes, len(data.train)
-    fingerprint = data.selection.fingerprint(data.images)
-    if checkpoint and checkpoint.manifest["data_fingerprint"] != fingerprint:
-        raise UserError(f"{checkpoint.path} was not trained on the images that {folder.images_file} lists")
+    data = run_data(config, is_new, checkpoint, folder, ranks)
+    classes, facts = data.selection.classes, facts_of(config, data, codec, device, ranks)
     if is_new:
-        shape = codec.shape(config.dataset.channels, config.image_size)
-        flops = ranks.count * hardware.nominal_flops(device, precision)
-        facts = Facts(images, shape, len(classes), ranks.count, device.type == "cuda", flops)
-        config = ranks.from_main(lambda: derived(config.filled({"held_out": len(data.held_out)}), facts))
-        check_network(config, codec.stride)
+        config = derived(config.filled({"held_out": len(data.held_out)}), facts)
     else:
-        config = rebudgeted(config, given, checkpoint.step if checkpoint else 0, images)
+        config = rebudgeted(config, given, checkpoint.step if checkpoint else 0, facts)
+    check_network(config, codec.stride)
     check_batch(config, ranks.count)
 
     examples = encoded(ranks, codec, data.train, data.images, device)
@@ -99,7 +104,7 @@ def build_run(
         inherit_weights(denoiser, config, classes, source)
     state = build_state(config, accelerator, denoiser, codec, classes, examples)
 
-    known_id = checkpoint.manifest["wandb_id"] if checkpoint else None if is_new else folder.status().get("wandb_id")
-    wandb_id = ranks.from_main(lambda: known_id or uuid.uuid4().hex[:12])
-    provenance = {"classes": classes, "data_fingerprint": fingerprint, "wandb_id": wandb_id}
+    earlier = checkpoint.manifest if checkpoint else {} if is_new else folder.status()
+    wandb_id = ranks.from_main(lambda: earlier.get("wandb_id") or uuid.uuid4().hex[:12])
+    provenance = {"classes": classes, "data_fingerprint": data.fingerprint, "wandb_id": wandb_id}
     return Run(folder, state, data, held_out, checkpoint, provenance)

@@ -3,8 +3,10 @@
 import math
 from pathlib import Path
 
+from trainer.config.derive import with_intervals
 from trainer.config.flags import Options, flag
 from trainer.config.run import BUDGETS, Config
+from trainer.config.sizing import Facts
 
 # The data is compared by content, not by the options that locate it.
 LOCATING = ("data", "dataset.name", "dataset.split", "dataset.revision")
@@ -39,7 +41,7 @@ def continued(stored: Config, given: Options) -> Config:
     return stored.updated({name: value for name, value in given.items() if value is not None and name not in kept})
 
 
-def rebudgeted(config: Config, given: Options, step: int, images: int) -> Config:
+def rebudgeted(config: Config, given: Options, step: int, facts: Facts) -> Config:
     """Applies a changed budget to a run that has reached `step`."""
     assert config.batch
     unit = next((name for name in BUDGETS if given.get(name)), None)
@@ -49,8 +51,13 @@ def rebudgeted(config: Config, given: Options, step: int, images: int) -> Config
     if unit == "minutes":
         steps = round(config.steps * amount / config.minutes) if config.steps and config.minutes else None
     else:
-        steps = amount if unit == "steps" else math.ceil(amount * images / config.batch)
+        steps = amount if unit == "steps" else math.ceil(amount * facts.images / config.batch)
     budget = dict.fromkeys(BUDGETS) | {unit: amount, "steps": steps}
     is_longer = config.steps and (steps is None or steps > config.steps)
     has_decayed = config.steps and config.optimizer.decay and step > (1 - config.optimizer.decay) * config.steps
-    return config.updated(budget | ({"optimizer.warmup_from": step} if is_longer and has_decayed else {}))
+    if is_longer and has_decayed:
+        budget["optimizer.warmup_from"] = step
+    # A run that was too short for previews or evaluations may now have room for them.
+    never = [name for name in ("preview.every", "eval.every") if name not in given and config.options()[name] == 0]
+    config = config.updated(budget | dict.fromkeys(never))
+    return with_intervals(config, facts.ranks, facts.classes) if steps else config

@@ -58,6 +58,10 @@ class RunData:
         return cls(images, held_images, ranks.from_main(choose))
 
     @property
+    def fingerprint(self) -> str:
+        return self.selection.fingerprint(self.images)
+
+    @property
     def train(self) -> Examples:
         return self.selection.train.of(self.images)
 
