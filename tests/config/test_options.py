@@ -5,9 +5,10 @@ import pytest
 
 from docs import write_options
 from tests.support.runs import refusal
-from trainer.config.derive import derived, paced
+from trainer.config.derive import derived
 from trainer.config.flags import fields
 from trainer.config.layers import RECIPES, given_options, new_config, run_path
+from trainer.config.pacing import paced
 from trainer.config.resume import rebudgeted
 from trainer.config.run import Config
 from trainer.config.sizing import Facts
@@ -156,8 +157,18 @@ def test_a_much_longer_budget_brings_evaluations_but_no_other_network():
     assert (short.eval.every, longer.eval.every, longer.model) == (0, 4000, short.model)
 
 
+def test_decoding_latents_makes_previews_rarer():
+    def interval(**more):
+        given = {"steps": 10_000, "size": 256, "preview.count": 8, "batch": 16} | more
+        return derived(new_config(given), facts(side=32)).preview.every
+
+    assert interval(recipe="latent") > 5 * interval() > 0
+
+
 def test_minutes_leave_time_for_reviews():
-    config = paced(derived(new_config({"minutes": 10}), facts()), seconds_per_step=0.1, step=30, ranks=1, classes=0)
+    config = paced(
+        derived(new_config({"minutes": 10}), facts()), facts(), seconds_per_step=0.1, step=30, timed_steps=30
+    )
     assert 5500 < config.steps < 5800
     assert config.preview.every and config.eval.every
 

@@ -35,6 +35,7 @@ class Run:
     state: TrainState
     data: RunData
     held_out: Examples
+    facts: Facts
     checkpoint: Checkpoint | None
     provenance: dict[str, Any]
     """What every manifest says besides the training state."""
@@ -107,4 +108,4 @@ def build_run(
     earlier = checkpoint.manifest if checkpoint else {} if is_new else folder.status()
     wandb_id = ranks.from_main(lambda: earlier.get("wandb_id") or uuid.uuid4().hex[:12])
     provenance = {"classes": classes, "data_fingerprint": data.fingerprint, "wandb_id": wandb_id}
-    return Run(folder, state, data, held_out, checkpoint, provenance)
+    return Run(folder, state, data, held_out, facts, checkpoint, provenance)

@@ -96,10 +96,10 @@ class Session:
                 if self.journal:
                     logger.info("%g minutes come to %d steps.", config.minutes, config.steps)
                     self.journal.record_config(config)
-                    self.journal.facts = self.facts()
+                    self.journal.summary = self.summary()
 
             tasks: list[Task] = [
-                Pace(ranks, self.clock, on_paced),
+                Pace(ranks, self.clock, self.run.facts, on_paced),
                 Save(saver),
                 Log(ranks, self.clock, progress, state.step),
                 Evaluate(ranks, folder, self.run.data, self.run.held_out),
@@ -135,7 +135,7 @@ class Session:
 
     def open_records(self) -> None:
         config, data, wandb_id = self.state.config, self.run.data, self.run.provenance["wandb_id"]
-        for title, value in self.facts().items():
+        for title, value in self.summary().items():
             logger.info("%-10s %s", title, value)
         logger.info("%-10s %s", "Folder", self.folder.path)
         if self.run.checkpoint:
@@ -148,7 +148,7 @@ class Session:
             save_picture(grid(data.train.spread(32).gather().numpy(), COLUMNS), self.folder.picture("real"))
         wandb = WandbMirror(self.state.accelerator, config, self.folder, wandb_id)
         self.journal = Journal(self.folder, wandb, config, data.selection.classes, self.first_step)
-        self.journal.facts = self.facts()
+        self.journal.summary = self.summary()
 
     def close_records(self, stop_reason: str | None) -> None:
         assert self.journal
@@ -163,7 +163,7 @@ class Session:
             model = open_model(str(self.folder.path))
             self.journal.wandb.upload_model(lambda scratch: write_shared(model, scratch))
 
-    def facts(self) -> dict[str, str]:
+    def summary(self) -> dict[str, str]:
         config, data, classes = self.state.config, self.run.data, self.run.data.selection.classes
         parameters = sum(parameter.numel() for parameter in self.state.denoiser.parameters())
         budget = f"{config.steps:,} steps" if config.steps else f"{config.minutes:g} minutes"

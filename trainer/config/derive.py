@@ -3,13 +3,11 @@
 import math
 
 from trainer.config.flags import Options
+from trainer.config.pacing import with_intervals
 from trainer.config.run import Config
 from trainer.config.sizing import Facts, images_to_see, network
 
 FINE_TUNING_SLOWDOWN = 8
-COPY_CHECK_STEPS = 8
-EVALUATION_PASSES = 3 * 6 + COPY_CHECK_STEPS  # for each image: three sets of weights or images, at six noise levels
-PREVIEW_SHARE, EVALUATION_SHARE, MOST_REVIEWS = 0.02, 0.025, 25
 
 
 def derived(config: Config, facts: Facts) -> Config:
@@ -21,7 +19,7 @@ def derived(config: Config, facts: Facts) -> Config:
         config = config.filled({"steps": math.ceil(config.epochs * facts.images / config.batch)})
     config = config.filled(network(config, facts))
     config = config.filled(training(config, facts))
-    return with_intervals(config, facts.ranks, facts.classes) if config.steps else config
+    return with_intervals(config, facts) if config.steps else config
 
 
 def default_batch(config: Config, facts: Facts) -> int:
@@ -59,42 +57,3 @@ def training(config: Config, facts: Facts) -> Options:
 def noise_mean(config: Config) -> float:
     """Up to 32×32. Latents have about twice the spread of pixels, and rectified flow is usually centred on t = ½."""
     return 0.0 if config.model.autoencoder or config.diffusion.process == "flow" else -0.8
-
-
-def preview_passes(config: Config, count: int, classes: int) -> float:
-    """Network passes over single images. A training step costs about three for each image of its batch."""
-    guided = classes > 0 and config.sampling.guidance != 1
-    return count * config.sampling.steps * (1 + guided) * (1 + (config.sampling.sampler == "heun"))
-
-
-def with_intervals(config: Config, ranks: int, classes: int) -> Config:
-    """As many previews and evaluations as fit their shares of the time. The main rank does them alone."""
-    assert config.steps and config.batch
-    steps = config.steps
-    passes = 3 * steps * config.batch / ranks
-    config = config.filled({"eval.count": int(min(256, max(16, EVALUATION_SHARE * passes / (10 * EVALUATION_PASSES))))})
-
-    def interval(share: float, cost: float) -> int:
-        times = min(MOST_REVIEWS, int(share * passes / max(cost, 1)))
-        return math.ceil(steps / times / config.log.every) * config.log.every if times > 1 else 0
-
-    return config.filled(
-        {
-            "preview.every": interval(PREVIEW_SHARE, preview_passes(config, config.preview.count, classes)),
-            "eval.every": interval(EVALUATION_SHARE, (config.eval.count or 0) * EVALUATION_PASSES),
-        }
-    )
-
-
-def paced(config: Config, seconds_per_step: float, step: int, ranks: int, classes: int) -> Config:
-    """Fixes the step count of a budget in minutes, leaving time for previews and evaluation."""
-    assert config.minutes and config.batch
-    affordable = 60 * config.minutes / seconds_per_step
-    final = preview_passes(config, config.preview.final, classes) * ranks / (3 * config.batch)
-    steps = max(affordable / 2, affordable * (1 - PREVIEW_SHARE - EVALUATION_SHARE) - final)
-    # The steps so far ran at the full rate, so the fall must not begin before this one.
-    earliest = math.ceil(step / (1 - config.optimizer.decay)) if config.optimizer.decay < 1 else step
-    is_first_budget = config.eval.count is None
-    return with_intervals(
-        config.updated({"steps": max(round(steps), earliest if is_first_budget else step)}), ranks, classes
-    )

@@ -3,8 +3,8 @@
 import math
 from pathlib import Path
 
-from trainer.config.derive import with_intervals
 from trainer.config.flags import Options, flag
+from trainer.config.pacing import with_intervals
 from trainer.config.run import BUDGETS, Config
 from trainer.config.sizing import Facts
 
@@ -60,4 +60,4 @@ def rebudgeted(config: Config, given: Options, step: int, facts: Facts) -> Confi
     # A run that was too short for previews or evaluations may now have room for them.
     never = [name for name in ("preview.every", "eval.every") if name not in given and config.options()[name] == 0]
     config = config.updated(budget | dict.fromkeys(never))
-    return with_intervals(config, facts.ranks, facts.classes) if steps else config
+    return with_intervals(config, facts) if steps else config

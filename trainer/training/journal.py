@@ -18,7 +18,7 @@ class Journal:
         self, folder: RunFolder, wandb: WandbMirror, config: Config, classes: tuple[str, ...], step: int
     ) -> None:
         self.folder, self.wandb, self.classes = folder, wandb, classes
-        self.facts: dict[str, str] = {}
+        self.summary: dict[str, str] = {}
         self.rows = folder.rewind_metrics(step)
         self.warned = set(warnings_of(self.rows))
         self.record_config(config)
@@ -38,7 +38,7 @@ class Journal:
         if "train_error" in row:
             self.review(row)
         if "train_error" in row or self.folder.preview(row["step"]).exists():
-            write_report(self.folder, self.facts, self.classes)
+            write_report(self.folder, self.summary, self.classes)
 
     def pictures(self, row: Row) -> dict[str, Path]:
         pictures = {"grid": self.folder.preview(row["step"])}

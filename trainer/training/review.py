@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 from torch.func import functional_call
 
-from trainer.config.derive import COPY_CHECK_STEPS
+from trainer.config.pacing import COPY_CHECK_STEPS
 from trainer.data.batches import Examples
 from trainer.data.neighbours import shrunk
 from trainer.data.pictures import grid

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from trainer.config.derive import paced
+from trainer.config.pacing import paced
 from trainer.config.run import Config
+from trainer.config.sizing import Facts
 from trainer.progress import Progress
 from trainer.ranks import Ranks
 from trainer.storage.run_folder import Row
@@ -28,6 +29,7 @@ class Pace:
 
     ranks: Ranks
     clock: Clock
+    facts: Facts
     on_fixed: Callable[[Config], None]
     marks: list[float] = field(default_factory=list)
 
@@ -41,7 +43,7 @@ class Pace:
         durations = self.ranks.from_main(lambda: [later - earlier for earlier, later in pairwise(timed)])
         if sum(durations) >= min(TIMED_SHARE * 60 * state.config.minutes, MOST_TIMED_SECONDS):
             typical = statistics.median(durations)  # the first share the machine with W&B's start
-            state.config = paced(state.config, typical, state.step, self.ranks.count, len(state.pipeline.classes))
+            state.config = paced(state.config, self.facts, typical, state.step, len(self.marks))
             self.on_fixed(state.config)
         return {}
 
