@@ -27,7 +27,7 @@ class Progress:
         self.done += count
         self.bar.total = self.total
         self.bar.update(count)
-        if time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES:
+        if time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES and self.done != self.total:
             self.print_line()
 
     def describe(self, note: str) -> None:

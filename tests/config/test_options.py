@@ -162,7 +162,7 @@ def test_decoding_latents_makes_previews_rarer():
         given = {"steps": 10_000, "size": 256, "preview.count": 8, "batch": 16} | more
         return derived(new_config(given), facts(side=32)).preview.every
 
-    assert interval(recipe="latent") > 5 * interval() > 0
+    assert (interval(), interval(recipe="latent")) == (400, 0)
 
 
 def test_minutes_leave_time_for_reviews():

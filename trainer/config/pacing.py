@@ -8,7 +8,7 @@ import math
 from trainer.config.run import Config
 from trainer.config.sizing import Facts, flops_per_image
 
-PREVIEW_SHARE, EVALUATION_SHARE, MOST_REVIEWS = 0.02, 0.025, 25
+PREVIEW_SHARE, EVALUATION_SHARE, MOST_REVIEWS = 0.015, 0.0175, 25
 COPY_CHECK_STEPS = 8
 ERROR_CALLS = 3 * 6  # three sets of weights or images, at six noise levels
 DECODER_FLOPS_PER_PIXEL = 1e7  # of Stable Diffusion's autoencoder
