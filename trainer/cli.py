@@ -60,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Results go to stdout. Everything else goes through the `trainer` logger to stderr, from the main rank only."""
     gc.set_threshold(100_000)  # importing torch would otherwise spend a second collecting garbage
     is_main = os.environ.get("RANK", "0") == "0"
+    if not (is_main and sys.stderr.isatty()):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logger = logging.getLogger("trainer")
     logger.handlers, logger.propagate = [AboveTheBar()], False
     logger.setLevel(logging.INFO if is_main else logging.ERROR)

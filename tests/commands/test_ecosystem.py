@@ -121,7 +121,7 @@ def test_fine_tuning_starts_from_the_model_and_matches_classes_by_name(trained, 
     torch.testing.assert_close(new, torch.cat([torch.zeros_like(old[:2]), old[1:]]))
 
     gentle = open_model(str(train(data, tmp_path / "other", "--init", trained, "--size", 12, network=""))).config
-    assert gentle.optimizer.lr < open_model(str(trained)).config.optimizer.lr / 4
+    assert gentle.optimizer.lr < open_model(str(trained)).config.optimizer.lr / 2
     assert "--model.widths" in refusal("train", *options(data, tmp_path / "no", "--init", trained, "--model.widths", 8))
 
 

@@ -7,7 +7,7 @@ from trainer.config.pacing import with_intervals
 from trainer.config.run import Config
 from trainer.config.sizing import Facts, images_to_see, network
 
-FINE_TUNING_SLOWDOWN = 8
+FINE_TUNING_SLOWDOWN = 3
 
 
 def derived(config: Config, facts: Facts) -> Config:
