@@ -14,7 +14,7 @@ from trainer.storage.checkpoint import newest_good
 from trainer.storage.run_folder import RunFolder
 
 TRAINING = (
-    "--size 16 --batch 16 --steps 40 --log.every 5 --checkpoint.every 20 --model.widths 32,64 --model.dropout 0.1 "
+    "--size 16 --batch 16 --steps 100 --log.every 10 --checkpoint.every 50 --model.widths 32,64 --model.dropout 0.1 "
     "--diffusion.augment 0.1 --preview.final 4 --eval.count 4 --wandb.mode disabled --compile off --precision fp32"
 )
 
@@ -29,12 +29,12 @@ def agreement(run: RunFolder, reference: RunFolder, tolerance: float) -> dict:
     pairs = zip(run.metrics(), reference.metrics(), strict=True)
     difference = max(abs(ours["loss"] / theirs["loss"] - 1) for ours, theirs in pairs)
     learned = run.metrics()[-1]["loss"] < 0.95 * run.metrics()[0]["loss"]
-    return {"passed": difference < tolerance and learned, "largest_loss_difference": difference}
+    return {"passed": difference < tolerance and learned, "largest_loss_difference": difference, "learned": learned}
 
 
 def exact_resume(data: Path, out: Path) -> dict:
     whole = trained(data, out / "whole", "--deterministic")
-    shutil.copytree(whole.path, out / "resumed", ignore=shutil.ignore_patterns("step_00000040"))
+    shutil.copytree(whole.path, out / "resumed", ignore=shutil.ignore_patterns("step_00000100"))
     resumed = trained(data, out / "resumed", "--deterministic")
     torch.use_deterministic_algorithms(False)
     first, second = (newest_good(run.checkpoints).manifest["shards"] for run in (whole, resumed))

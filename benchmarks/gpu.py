@@ -29,7 +29,7 @@ class Bench:
     def __init__(self, data: Path, out: Path, rehearse: bool) -> None:
         self.data, self.out, self.rehearse = data, out, rehearse
         self.results, self.started = contenders.Results(out), time.monotonic()
-        self.common = "--data", data, "--size", 8 if rehearse else 64
+        self.common = "--data", data, "--size", 16 if rehearse else 64
         self.fast = () if rehearse else ("--bf16", "--compile")
 
     def attempt(self, part: str, name: str, work: Callable[..., dict]) -> None:

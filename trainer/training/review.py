@@ -116,7 +116,7 @@ class Evaluate:
         if self.searched is None:
             return {}
         pipeline = state.pipeline
-        samples = pipeline.pixels(range(count), COPY_SEED, sampler="dpmpp-2m", steps=COPY_CHECK_STEPS, guidance=1)
+        samples = pipeline.pixels(range(count), COPY_SEED, sampler="dpmpp-2m-sde", steps=COPY_CHECK_STEPS, guidance=1)
         if (copies := find_copies(samples, self.searched, self.data.held_out, pipeline.device)) is None:
             return {}
         save_picture(copies.picture(samples, self.data.distinct_train), self.folder.picture("neighbours"))
