@@ -42,7 +42,7 @@ class Pace:
         timed = self.marks[UNTIMED_STEPS - 1 :]
         durations = self.ranks.from_main(lambda: [later - earlier for earlier, later in pairwise(timed)])
         if sum(durations) >= min(TIMED_SHARE * 60 * state.config.minutes, MOST_TIMED_SECONDS):
-            typical = statistics.median(durations)  # the first share the machine with W&B's start
+            typical = statistics.fmean(durations[len(durations) // 2 :])  # the first share the machine with W&B's start
             state.config = paced(state.config, self.facts, typical, state.step, len(self.marks))
             self.on_fixed(state.config)
         return {}
