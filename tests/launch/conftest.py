@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -70,6 +71,7 @@ class Cluster:
 
     def hurry(self, number):
         """A requeued job would otherwise wait for two minutes."""
+        time.sleep(5)  # a node refuses a job that starts within moments of its last attempt's end
         self.run("scontrol", "update", f"jobid={number}", "StartTime=now")
 
 
