@@ -47,8 +47,10 @@ class AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
+        from trainer.progress import console
+
         with suppress(OSError):  # a closed terminal must not stop a run from saving
-            tqdm.write(as_text(record.getMessage()), file=sys.stderr)
+            tqdm.write(as_text(record.getMessage()), file=console())
 
 
 def as_text(message: str) -> str:

@@ -1,11 +1,12 @@
 """Progress as a bar on a terminal, and as an occasional plain line in a log file."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from tqdm import tqdm
 
@@ -14,13 +15,25 @@ T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 10
 
 
+def console() -> TextIO:
+    """stderr, unless a launcher has put a pipe between that and the terminal, as Accelerate does for one process."""
+    is_piped = "ACCELERATE_MIXED_PRECISION" in os.environ and sys.stdout.isatty() and not sys.stderr.isatty()
+    return sys.stdout if is_piped else sys.stderr
+
+
 class Progress:
     def __init__(self, title: str, total: int | None, done: int = 0) -> None:
         self.title, self.total, self.done, self.first, self.note = title, total, done, done, ""
         self.started = self.last_line = time.monotonic()
-        has_terminal = sys.stderr.isatty() and logger.isEnabledFor(logging.INFO)
+        has_terminal = console().isatty() and logger.isEnabledFor(logging.INFO)
         self.bar = tqdm(
-            desc=title, total=total, initial=done, leave=False, dynamic_ncols=True, disable=not has_terminal
+            file=console(),
+            desc=title,
+            total=total,
+            initial=done,
+            leave=False,
+            dynamic_ncols=True,
+            disable=not has_terminal,
         )
 
     def advance(self, count: int = 1) -> None:

@@ -1,14 +1,20 @@
 """Real launches: real ranks, over gloo."""
 
 import os
+import pty
+import re
 import shutil
 import signal
+import subprocess
 import sys
+import termios
+from contextlib import suppress
 
 import pytest
 
 from tests.support.networks import faulty
 from tests.support.runs import (
+    ROOT,
     assert_same_end,
     completed,
     free_port,
@@ -115,6 +121,21 @@ def test_a_batch_that_the_ranks_cannot_split_is_reported_once(shapes, tmp_path):
     with started(command, tmp_path / "log") as job:
         assert job.wait(60) != 0
     assert (tmp_path / "log").read_text().count("--batch 7 cannot be split") == 1
+
+
+def test_a_terminal_gets_a_bar_through_the_launcher(shapes, tmp_path):
+    terminal, line = pty.openpty()
+    termios.tcsetwinsize(line, (24, 100))
+    command = launch_command(1, *options(shapes, tmp_path / "run", "--steps", 30))
+    with subprocess.Popen(command, cwd=ROOT, stdout=line, stderr=line) as job:
+        os.close(line)
+        shown = b""
+        with suppress(OSError):  # how a terminal says that the other side has closed
+            while chunk := os.read(terminal, 4096):
+                shown += chunk
+    os.close(terminal)
+    assert job.returncode == 0
+    assert re.search(rb"Step: +\d+%.*/30 \[.*<.*loss", shown) and b"Step 30/30" not in shown
 
 
 def test_without_a_compiler_it_says_so_and_trains_eagerly(shapes, trained, tmp_path):

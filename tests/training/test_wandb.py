@@ -53,7 +53,7 @@ def test_the_printed_sync_command_uploads_an_offline_run(shapes, tmp_path, serve
     run = tmp_path / "a run"
     output = completed(command(shapes, run)).stderr
     sync = output[output.index("wandb sync") :].splitlines()[0]
-    completed(["bash", "-c", f"{sys.executable} -m {sync}"], env=os.environ | server.environment)
+    completed(["bash", "-c", f"cd {tmp_path} && {sys.executable} -m {sync}"], env=os.environ | server.environment)
     assert logged_losses(server.history[status(run)["wandb_id"]]) == own_losses(run)
 
 
