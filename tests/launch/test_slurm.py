@@ -16,7 +16,7 @@ def wait_for_progress(run, beyond=0):
 
 
 def test_a_two_node_job_that_is_warned_and_then_preempted_ends_as_if_undisturbed(cluster, shapes, tmp_path):
-    run, more = tmp_path / "a run with spaces", ("--steps", 200, "--checkpoint.every", 0, "--log.every", 1)
+    run, more = tmp_path / "a run with spaces", ("--steps", 600, "--checkpoint.every", 0, "--log.every", 1)
     job = cluster.submit("--nodes=2", options(shapes, run, *more))
 
     wait_for_progress(run)
@@ -33,7 +33,7 @@ def test_a_two_node_job_that_is_warned_and_then_preempted_ends_as_if_undisturbed
 
     assert cluster.wait_for(job, "COMPLETED")["Restarts"] == "2"
     assert warned["state"] == preempted["state"] == "stopped"
-    assert 0 < warned["saved_step"] < preempted["saved_step"] < 200
+    assert 0 < warned["saved_step"] < preempted["saved_step"] < 600
     completed(launch_command(2, *options(shapes, tmp_path / "undisturbed", *more)))
     assert_same_end(run, tmp_path / "undisturbed")
 
