@@ -67,6 +67,13 @@ class Ranks:
             mine = dealt[self.index] if self.index < len(dealt) else None
             yield from self.each(partial(work, mine) if mine else lambda: None)[: len(dealt)]  # type: ignore[misc]
 
+    def disband(self) -> None:
+        """Ends every group. A gloo thread that is still letting go of tensors when Python exits aborts the process."""
+        if self.group:
+            dist.barrier(self.group)
+            dist.destroy_process_group()
+            self.group = None
+
     def poll(self, flags: Sequence[bool]) -> Callable[[], list[bool]]:
         """Starts asking whether any rank has each flag set. Call the result for the answer."""
         votes = torch.tensor(flags, dtype=torch.int32)

@@ -63,6 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
         subject = subject_of_model(ranks, model, pipeline, request, arguments.seed, sampling)
     features = None if arguments.copies_only else arguments.features
     result = evaluate(ranks, subject, features, arguments.weights, arguments.neighbours, device)
+    ranks.disband()
     if ranks.is_main:
         print(json.dumps(result) if arguments.json else table(result))
 

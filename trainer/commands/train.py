@@ -85,7 +85,7 @@ def train(config: Config, given: Options, folder: RunFolder) -> None:
         with hardware.memory_advice("building the model. Lower --model.widths or --size."):
             this_run = build_run(config.updated({"precision": precision}), given, is_new, folder, accelerator, ranks)
         is_finished = Session(this_run, ranks, claim).train()
-    accelerator.state.destroy_process_group()
+    ranks.disband()
     if is_finished:
         show_results(folder)
 
