@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+from trainer.storage.run_folder import best_row
+
 OVERFIT_RISE, COPY_RATE_LIMIT = 1.03, 0.05
 
 
 def warnings_of(rows: Sequence[dict[str, Any]]) -> dict[str, str]:
     """Sentences by title, on the latest evaluation."""
     found = {}
-    if scored := [row for row in rows if "held_out_error" in row]:
-        best, latest = min(scored, key=lambda row: row["held_out_error"]), scored[-1]
+    if best := best_row(rows):
+        latest = next(row for row in reversed(rows) if "held_out_error" in row)
         if (rise := latest["held_out_error"] / best["held_out_error"]) > OVERFIT_RISE:
             learning = latest["train_error"] < best["train_error"]
             found["The held-out error has turned upward"] = (

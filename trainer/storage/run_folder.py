@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,11 @@ from trainer.storage.files import FORMAT, check_format, replacing, write_json
 
 Row = dict[str, Any]
 STATUS_LOCK = threading.Lock()  # the checkpoint and W&B threads update the status too
+
+
+def best_row(rows: Iterable[Row]) -> Row | None:
+    """The first of lowest held-out error, if any row has one."""
+    return min((row for row in rows if "held_out_error" in row), key=lambda row: row["held_out_error"], default=None)
 
 
 @dataclass(frozen=True)
@@ -111,8 +116,8 @@ class RunFolder:
 
     def best_step(self, among: Container[int]) -> int | None:
         """The step with the lowest held-out error."""
-        scored = [row for row in self.metrics() if "held_out_error" in row and row["step"] in among]
-        return min(scored, key=lambda row: row["held_out_error"])["step"] if scored else None
+        best = best_row(row for row in self.metrics() if row["step"] in among)
+        return best["step"] if best else None
 
     def append_metrics(self, row: Row) -> None:
         with self.metrics_file.open("a") as file:

@@ -6,7 +6,7 @@ from pathlib import Path
 from trainer.config.run import Config
 from trainer.evaluation.report import write_report
 from trainer.evaluation.verdict import verdict_of, warnings_of
-from trainer.storage.run_folder import Row, RunFolder
+from trainer.storage.run_folder import Row, RunFolder, best_row
 from trainer.training.wandb_mirror import WandbMirror
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,6 @@ class Journal:
                 logger.warning("%s. %s", title, detail)
                 self.wandb.alert(title, detail)
         summary: Row = {"verdict": verdict_of(self.rows)}
-        if scored := [row for row in self.rows if "held_out_error" in row]:
-            best = min(scored, key=lambda row: row["held_out_error"])
+        if best := best_row(self.rows):
             summary |= {"best_step": best["step"], "best_held_out_error": best["held_out_error"]}
         self.wandb.summarise(summary)
