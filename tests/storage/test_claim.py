@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
+from trainer import claim
+from trainer.claim import Claim, ClaimLostError
 from trainer.errors import UserError
-from trainer.storage import claim
-from trainer.storage.claim import Claim, ClaimLostError
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +55,12 @@ def test_a_copy_of_a_live_folder_is_free(tmp_path):
         shutil.copy(original.file, tmp_path / "copy")
         with Claim(tmp_path / "copy") as copy:
             assert list((tmp_path / "copy").glob(".claim-*")) == [copy.file]
+
+
+def test_a_users_file_is_not_taken_for_a_dead_claim(tmp_path):
+    (tmp_path / ".claim-form.txt").write_text("mine")
+    with Claim(tmp_path):
+        assert (tmp_path / ".claim-form.txt").read_text() == "mine"
 
 
 def test_of_jobs_that_start_together_exactly_one_wins(tmp_path):
