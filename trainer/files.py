@@ -10,6 +10,8 @@ from typing import Any
 
 from trainer.errors import UserError
 
+TEMPORARY_PREFIX = r"\.[0-9a-f]{8}-"  # of the file that `replacing` yields
+
 
 def flush(path: Path) -> None:
     """Forces a file, or a folder's list of names, to disk. Some mounts cannot do the latter."""
@@ -38,6 +40,16 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, content: Any) -> None:
     with replacing(path) as partial:
         partial.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def publish(file: Path, path: Path) -> None:
+    """Gives a whole file the name `path`, unless that is taken: other jobs may have mapped the file that is there."""
+    try:
+        path.hardlink_to(file)  # unlike a rename, this fails if the name is taken
+    except OSError:
+        if not os.path.lexists(path):  # a file system without hard links
+            file.rename(path)
+    file.unlink(missing_ok=True)
 
 
 def check_free(paths: list[Path], overwrite: bool) -> None:

@@ -1,22 +1,23 @@
 """Where prepared data lives."""
 
 import filecmp
-import logging
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 import platformdirs
-from filelock import FileLock
 
+from trainer.claim import claim_when_free
 from trainer.errors import UserError
+from trainer.files import flush, publish
 from trainer.text import cause, format_bytes
 
-logger = logging.getLogger(__name__)
 Kind = Literal["latents", "features", "compiled"]
+SETS = "image-sets"
 ELSEWHERE = "Set IMAGO_CACHE to another folder"
 
 
@@ -28,11 +29,11 @@ def cache_root() -> Path:
 
 def sets_folder() -> Path:
     """Private in its own right, since IMAGO_CACHE may name a folder that exists and that others can read."""
-    return private_folder(cache_root() / "image-sets")
+    return private_folder(cache_root() / SETS)
 
 
 def cache_folder(kind: Kind) -> Path:
-    """Named so that `imago cache --clear` cannot take a folder of the user's for it."""
+    """Prefixed, since IMAGO_CACHE may name a folder in which the user has a `features` of their own."""
     return private_folder(cache_root() / f"imago-{kind}")
 
 
@@ -61,16 +62,20 @@ def share_if_equal(new: Path, old: Path) -> None:
             link.replace(new)
 
 
+def partial_folder(parent: Path) -> Path:
+    """A new name for a folder of unfinished files."""
+    return parent / f"partial-{uuid.uuid4().hex[:8]}"
+
+
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """One job at a time changes a folder of sets. The lock dies with its holder."""
-    lock = FileLock(folder.with_suffix(".lock"))
-    try:
-        lock.acquire(timeout=1)
-    except TimeoutError:
-        logger.info("Waiting for another job that is preparing the same images")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+def caching(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which then becomes `path`. If another job was quicker, its file stays instead."""
+    # The claim tells `imago cache --clear` that the file is still being written.
+    with claim_when_free(partial_folder(path.parent)) as claim:
+        partial = claim.folder / path.name
+        try:
+            yield partial
+            flush(partial)
+            publish(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -21,6 +21,8 @@ RECORDS = "records.bin"
 LABELS = "labels.bin"
 NAMES = "names.bin"
 SKIPPED = "skipped.jsonl"
+FILES = (PIXELS, RECORDS, NAMES, LABELS, SKIPPED, MANIFEST)  # the manifest comes last, as it marks a whole set
+CONTACT_SHEET = "contact-sheet.png"
 RECORD = np.dtype([("id", "<u8"), ("look", "<u8"), ("name_end", "<i8"), ("remarks", "u1")])
 
 UNREADABLE_LIMIT = 0.05
@@ -63,7 +65,7 @@ class ImageSet:
                 skipped_counts=manifest["skipped"],
                 records=mapped(folder / RECORDS, RECORD, (count,)),
             )
-        except (OSError, ValueError, KeyError) as error:
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise UserError(f"cannot open the prepared images in {folder}: {cause(error)}") from None
 
     def __len__(self) -> int:

@@ -2,14 +2,14 @@
 
 image-sets/<source and framing>/<options>-<stamp>/    a whole set, published by rename
 image-sets/<source and framing>/partial-*/            one being written, or left by a killed job
+image-sets/<source and framing>/.claim-*              the job that is preparing, and any that wait for it
 """
 
 import hashlib
 import json
 import logging
 import math
-import shutil
-import tempfile
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
@@ -18,17 +18,20 @@ from pathlib import Path
 
 from PIL import ImageColor
 
+from trainer.claim import Claim, ClaimLostError, claim_when_free
 from trainer.config.dataset import DatasetConfig
-from trainer.data.cache import ELSEWHERE, exclusive, require_space, sets_folder, share_if_equal
+from trainer.data.cache import ELSEWHERE, partial_folder, require_space, sets_folder, share_if_equal
+from trainer.data.cache_files import PARTIAL, SET, remove_set
 from trainer.data.earlier import EarlierWork
 from trainer.data.entries import Contents, Prepared, Skipped
 from trainer.data.framing import Framing
-from trainer.data.image_set import PIXELS, ImageSet
+from trainer.data.image_set import FILES, PIXELS, ImageSet
 from trainer.data.pool import decode_all
 from trainer.data.sources.hub import HubUnavailable
 from trainer.data.sources.locate import locate
 from trainer.data.writer import write_set
 from trainer.errors import UserError
+from trainer.files import publish
 from trainer.progress import Progress
 from trainer.text import cause, counted
 
@@ -56,14 +59,15 @@ def prepare(source: str | None, size: tuple[int, int], options: DatasetConfig) -
     if (image_set := first_whole([folder])) is not None:
         return image_set
     try:
-        with exclusive(family):
-            family.mkdir(exist_ok=True)
-            if first_whole([folder]) is None:
-                build(folder, title, found.read(), framing)
+        while True:
+            # A job that was frozen, and taken for dead, queues again.
+            with suppress(ClaimLostError), claim_when_free(family) as claim:
+                if first_whole([folder]) is None:
+                    build(folder, title, found.read(), framing, claim)
+                return ImageSet.open(folder)
     except OSError as error:
         advice = "" if error.filename and not str(error.filename).startswith(str(family)) else f" {ELSEWHERE}."
         raise UserError(f"cannot prepare {title}: {cause(error)} ({error.filename or family}).{advice}") from None
-    return ImageSet.open(folder)
 
 
 def digest(*facts: object) -> str:
@@ -71,7 +75,13 @@ def digest(*facts: object) -> str:
 
 
 def newest_first(family: Path, pattern: str) -> list[Path]:
-    return sorted(family.glob(pattern), key=lambda folder: folder.stat().st_mtime_ns, reverse=True)
+    """The sets in `family`, whole or partial, whose names match the glob `pattern`."""
+    times = {}
+    for folder in family.glob(pattern):
+        if re.fullmatch(f"{SET}|{PARTIAL}", folder.name):
+            with suppress(FileNotFoundError):  # the cache is being cleared
+                times[folder] = folder.stat().st_mtime_ns
+    return sorted(times, key=times.__getitem__, reverse=True)
 
 
 def first_whole(folders: Iterable[Path]) -> ImageSet | None:
@@ -95,25 +105,38 @@ def with_progress(entries: Iterable[Prepared | Skipped], total: int) -> Iterator
                 progress.advance()
 
 
-def build(folder: Path, title: str, contents: Contents, framing: Framing) -> None:
+def build(folder: Path, title: str, contents: Contents, framing: Framing, claim: Claim) -> None:
     family = folder.parent
     require_space(family, contents.count * (math.prod(framing.shape) + BOOKKEEPING_BYTES))
     logger.info(f"Preparing {counted(contents.count, 'image')} from {title}")
-    abandoned = newest_first(family, "partial-*")
+    claim.check()
+    abandoned = newest_first(family, "partial-*")  # only the holder of the claim writes one
     previous = [other for other in newest_first(family, "*") if other not in abandoned][:1]
     earlier = EarlierWork(abandoned + previous, framing.shape)
-    partial = Path(tempfile.mkdtemp(prefix="partial-", dir=family))
+    partial = partial_folder(family)
+    partial.mkdir(mode=0o700)
     try:
         with closing(decode_all(contents.entries, framing, earlier)) as entries:
             write_set(partial, with_progress(entries, contents.count), framing.shape, title, contents.notes)
         require_images(ImageSet.open(partial))
+        for other in previous:
+            share_if_equal(partial / PIXELS, other / PIXELS)
+        claim.check()
+        publish_set(partial, folder)
     except Exception:  # after Ctrl-C, as after a kill, the work so far stays for the next attempt
-        shutil.rmtree(partial, ignore_errors=True)
+        remove_set(partial)
+        claim.check()  # whoever took the claim may have removed the files, which is then the real cause
         raise
-    for other in previous:
-        share_if_equal(partial / PIXELS, other / PIXELS)
-    if first_whole([folder]) is None:  # where locks do not span nodes, another job may have been quicker
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
     for leftover in [*abandoned, partial]:
-        shutil.rmtree(leftover, ignore_errors=True)
+        remove_set(leftover)
+
+
+def publish_set(partial: Path, folder: Path) -> None:
+    if first_whole([folder]) is not None:
+        return
+    remove_set(folder)  # a damaged one
+    if folder.exists():  # it holds a file of the user's
+        for name in FILES:
+            publish(partial / name, folder / name)
+    else:
+        partial.rename(folder)

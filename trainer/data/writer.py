@@ -13,7 +13,7 @@ from typing import get_args
 import numpy as np
 
 from trainer.data.entries import Kind, Prepared, Skipped
-from trainer.data.image_set import LABELS, MANIFEST, NAMES, PIXELS, RECORDS, SKIPPED
+from trainer.data.image_set import FILES, LABELS, MANIFEST, NAMES, PIXELS, RECORDS, SKIPPED
 from trainer.text import composed, listed, printable
 
 PACKED_RECORD = struct.Struct("<QQqB")  # image_set.RECORD
@@ -40,8 +40,7 @@ def write_set(
     numbers = array("i")
     skipped = dict.fromkeys(get_args(Kind), 0)
     with ExitStack() as stack:
-        names = PIXELS, RECORDS, NAMES, LABELS, SKIPPED, MANIFEST
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
         name_end = 0
         for entry in entries:
             if isinstance(entry, Skipped):

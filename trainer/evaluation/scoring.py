@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.cache import cache_folder
+from trainer.data.cache import cache_folder, caching
 from trainer.data.image_set import ImageSet
 from trainer.data.order import Purpose, generator
 from trainer.errors import UserError
 from trainer.evaluation.distances import FEWEST_IMAGES, distances
 from trainer.evaluation.features import BATCH, FeatureNetwork
-from trainer.files import replacing
 from trainer.ranks import Ranks
 from trainer.storage.checkpoint import read_tensors, write_tensors
 
@@ -52,7 +51,7 @@ def cached_features(ranks: Ranks, network: FeatureNetwork, images: ImageSet, row
         return torch.from_numpy(cached)
     features = features_of(ranks, network, images.pixels, rows)
     if ranks.is_main:
-        with replacing(path) as partial:
+        with caching(path) as partial:
             write_tensors(partial, {"features": features})
     return features
 

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from trainer.data.batches import Examples, LatentExamples
-from trainer.data.cache import cache_folder, require_space
+from trainer.data.cache import cache_folder, caching, require_space
 from trainer.data.image_set import ImageSet
 from trainer.evaluation.features import weights_hash
-from trainer.files import replacing
 from trainer.models.codecs import Autoencoder, Codec
 from trainer.ranks import Ranks
 
@@ -41,7 +40,7 @@ def encoded(ranks: Ranks, codec: Codec, examples: Examples, images: ImageSet, de
         with ExitStack() as stack:
             # One writer on each node, since nodes need not share a cache.
             is_writer = os.environ.get("LOCAL_RANK", "0") == "0"
-            file = stack.enter_context(stack.enter_context(replacing(path)).open("wb")) if is_writer else None
+            file = stack.enter_context(stack.enter_context(caching(path)).open("wb")) if is_writer else None
             for latents in ranks.mapped(encode, len(examples), IMAGES_PER_CHUNK, "Encoding"):
                 if file:
                     file.write(latents.tobytes())
