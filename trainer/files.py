@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import UserError
-
 TEMPORARY_PREFIX = r"\.[0-9a-f]{8}-"  # of the file that `replacing` yields
 
 
@@ -50,8 +48,3 @@ def publish(file: Path, path: Path) -> None:
         if not os.path.lexists(path):  # a file system without hard links
             file.rename(path)
     file.unlink(missing_ok=True)
-
-
-def check_free(paths: list[Path], overwrite: bool) -> None:
-    if not overwrite and (taken := [path for path in paths if path.exists()]):
-        raise UserError(f"{taken[0]} exists already; choose another place, or pass --overwrite")

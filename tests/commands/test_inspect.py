@@ -35,13 +35,13 @@ def test_nothing_readable_is_still_a_report(tmp_path, capsys):
 
 
 def test_files_are_replaced_only_on_request(tmp_path, capsys):
-    data = write(tmp_path, {"a.png": 1})
-    for option in (["--save", data], ["--sheet", data / "a.png"]):
+    data, out = write(tmp_path / "data", {"a.png": 1}), write(tmp_path / "out", {"a.png": 2})
+    for option in (["--save", out], ["--sheet", out / "a.png"], ["--sheet", out / "new/../a.png"]):
         with pytest.raises(SystemExit, match="--overwrite"):
             inspect(capsys, data, *option)
-    assert (data / "a.png").read_bytes() == shade(1)
-    inspect(capsys, data, "--save", data, "--overwrite")
-    assert Image.open(data / "a.png").size == (64, 64)
+    assert (out / "a.png").read_bytes() == shade(2)
+    inspect(capsys, data, "--save", out, "--overwrite")
+    assert saved(out) == {"a.png": 1}
 
 
 def test_names_in_a_zip_stay_inside_the_folder(tmp_path, capsys):

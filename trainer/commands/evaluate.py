@@ -2,14 +2,15 @@
 
 import argparse
 import json
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from trainer.commands.arguments import add_model_arguments, natural, open_source, picture_path, pipeline_of, positive
+from trainer.commands.outputs import check_outputs, data_files, model_files, model_inputs
 from trainer.config.dataset import DatasetConfig
 from trainer.config.flags import add_flags, given_flags, read_flags
 from trainer.config.model import SamplingConfig
-from trainer.files import check_free
 
 ROWS = {None: "samples", "at_real_count": "samples", "real": "real images"}
 
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--neighbours", type=picture_path, metavar="FILE", help="Where the picture of the likeliest copies goes."
     )
-    parser.add_argument("--overwrite", action="store_true", help="Replace that file if it exists.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace that file, unless it is an input.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     add_flags(parser, SamplingConfig, show_defaults=False)
     add_flags(parser, DatasetConfig, "dataset.", show_defaults=False)
@@ -39,7 +40,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     read_flags(arguments, SamplingConfig)
-    check_free([arguments.neighbours] if arguments.neighbours else [], arguments.overwrite)
 
     from accelerate import PartialState
 
@@ -56,11 +56,17 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if holds_images(Path(arguments.source)):
         subject = subject_of_images(ranks, arguments.source, arguments.size, request)
+        source_files = data_files(arguments.source)
     else:
         model = open_source(arguments)
         sampling = given_flags(arguments, SamplingConfig)
         pipeline = pipeline_of(model, arguments, device)
         subject = subject_of_model(ranks, model, pipeline, request, arguments.seed, sampling)
+        source_files = model_inputs(arguments.source, model)
+    if picture := arguments.neighbours or subject.neighbours:
+        inputs = chain(source_files, data_files(arguments.data), model_files(arguments.weights))
+        # The run's own picture of this step is redrawn without asking.
+        ranks.from_main(lambda: check_outputs([picture], inputs, arguments.overwrite or not arguments.neighbours))
     features = None if arguments.copies_only else arguments.features
     result = evaluate(ranks, subject, features, arguments.weights, arguments.neighbours, device)
     ranks.disband()

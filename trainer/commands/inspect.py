@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 from trainer.commands.arguments import picture_path
+from trainer.commands.outputs import check_outputs, data_files
 from trainer.config.dataset import DatasetConfig
 from trainer.config.flags import add_flags, read_flags
 from trainer.config.section import Section, Size
-from trainer.files import check_free
 
 logger = logging.getLogger(__name__)
 
@@ -27,25 +27,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print the report as one JSON object.")
     parser.add_argument("--save", type=Path, metavar="DIR", help="Write each prepared image there as a PNG.")
     parser.add_argument("--sheet", type=picture_path, metavar="FILE", help="Where the contact sheet goes. [the cache]")
-    parser.add_argument("--overwrite", action="store_true", help="Let --save and --sheet replace files.")
+    parser.add_argument("--overwrite", action="store_true", help="Let --save and --sheet replace files, except inputs.")
     add_flags(parser, DatasetConfig, "dataset.")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from trainer.data import report
+    from trainer.data.image_set import CONTACT_SHEET
     from trainer.data.pictures import save_picture
     from trainer.data.prepare import prepare
-    from trainer.data.saving import contact_sheet, save_images
+    from trainer.data.saving import contact_sheet, png_files, save_images
 
     size, options = read_flags(arguments, Options).size, read_flags(arguments, DatasetConfig, "dataset.")
     sheet: Path | None = arguments.sheet
-    check_free([sheet] if sheet else [], arguments.overwrite)
     images = prepare(arguments.data, size, options)
+    files = png_files(images, arguments.save) if arguments.save else []
+    check_outputs([*files, sheet] if sheet else files, data_files(arguments.data), arguments.overwrite, arguments.save)
     if arguments.save:
-        save_images(images, arguments.save, arguments.overwrite)
+        save_images(images, files)
         logger.info(f"Saved the prepared images in {arguments.save}")
     if len(images):
-        sheet = sheet or images.folder / "contact-sheet.png"
+        sheet = sheet or images.folder / CONTACT_SHEET
         save_picture(contact_sheet(images), sheet)
     else:
         sheet = None

@@ -5,7 +5,7 @@ import logging
 from importlib.resources import files
 from pathlib import Path
 
-from trainer.files import check_free
+from trainer.commands.outputs import check_outputs
 
 logger = logging.getLogger(__name__)
 NAMES = ("accelerate_config.yaml", "launch/train.sbatch")
@@ -18,8 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     targets = [arguments.out / name for name in NAMES]
-    check_free(targets, arguments.overwrite)
-    for target in targets:
+    sources = [Path(str(files("trainer") / "launch_files" / target.name)) for target in targets]
+    check_outputs(targets, sources, arguments.overwrite)
+    for source, target in zip(sources, targets, strict=True):
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes((files("trainer") / "launch_files" / target.name).read_bytes())
+        target.write_bytes(source.read_bytes())
     logger.info("Wrote %s", " and ".join(map(str, targets)))

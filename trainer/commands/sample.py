@@ -4,11 +4,15 @@ import argparse
 import logging
 from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainer.commands.arguments import add_model_arguments, natural, open_source, picture_path, pipeline_of, positive
+from trainer.commands.outputs import check_outputs, model_inputs
 from trainer.config.flags import add_flags, given_flags, read_flags
 from trainer.config.model import SamplingConfig
-from trainer.files import check_free
+
+if TYPE_CHECKING:
+    from trainer.storage.saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
 TRAJECTORY_SAMPLES, PICTURE_FRAMES, ANIMATION_FRAMES = 8, 11, 40
@@ -25,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--trajectory", type=picture_path, metavar="FILE", help="The denoising; an animation if it ends in .gif."
     )
     parser.add_argument("--batch", type=positive, help="Images at a time; lower it to save memory.")
-    parser.add_argument("--overwrite", action="store_true", help="Replace files that exist.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace files that exist, except inputs.")
     add_flags(parser, SamplingConfig, show_defaults=False)
 
 
@@ -34,23 +38,24 @@ def run(arguments: argparse.Namespace) -> None:
     pictures = [path for path in (arguments.grid, arguments.trajectory) if path]
     out = arguments.out or (None if pictures else Path("samples"))
     files = [out / f"{index:05d}.png" for index in range(arguments.count)] if out else []
-    check_free([*files, *pictures], arguments.overwrite)
 
     from trainer.hardware import memory_advice
 
     with memory_advice("sampling. Lower --batch."):
-        draw(arguments, files)
+        model = open_source(arguments)
+        check_outputs([*files, *pictures], model_inputs(arguments.source, model), arguments.overwrite, out)
+        draw(model, arguments, files)
     logger.info("Wrote %s", ", ".join([*[f"{len(files)} images to {out}"] * bool(out), *map(str, pictures)]))
 
 
-def draw(arguments: argparse.Namespace, files: list[Path]) -> None:
+def draw(model: "SavedModel", arguments: argparse.Namespace, files: list[Path]) -> None:
     import numpy as np
 
     from trainer.data.pictures import grid, save_picture, to_pil
     from trainer.evaluation.pictures import COLUMNS, save_trajectory
     from trainer.progress import Progress
 
-    pipeline = pipeline_of(open_source(arguments), arguments)
+    pipeline = pipeline_of(model, arguments)
     indices, options = range(arguments.count), {"label": arguments.label, **given_flags(arguments, SamplingConfig)}
     if files or arguments.grid:
         kept = []

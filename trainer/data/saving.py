@@ -10,7 +10,6 @@ from PIL import Image
 from trainer.data.image_set import ImageSet
 from trainer.data.order import evenly_spaced
 from trainer.data.pictures import grid, to_pil
-from trainer.files import check_free
 from trainer.text import composed
 
 SHEET_SIDE = 1024  # pixels, roughly
@@ -44,10 +43,11 @@ def png_names(names: list[str]) -> list[str]:
     return replaced
 
 
-def save_images(images: ImageSet, folder: Path, overwrite: bool) -> None:
-    """Nothing is written if anything would be replaced without leave."""
-    files = [folder / name for name in png_names([images.name(row) for row in range(len(images))])]
-    check_free(files, overwrite)
+def png_files(images: ImageSet, folder: Path) -> list[Path]:
+    return [folder / name for name in png_names([images.name(row) for row in range(len(images))])]
+
+
+def save_images(images: ImageSet, files: list[Path]) -> None:
     for file, pixels in zip(files, images.pixels, strict=True):
         file.parent.mkdir(parents=True, exist_ok=True)
         to_pil(pixels).save(file)
