@@ -9,11 +9,11 @@ from trainer.build.self_test import self_test
 from trainer.build.session import Session
 from trainer.build.state import build_accelerator
 from trainer.build.trial import Trial, scratch_folder
+from trainer.claim import Claim
 from trainer.config.flags import Options
 from trainer.config.run import Config
 from trainer.hardware import memory_advice
 from trainer.ranks import Ranks
-from trainer.storage.claim import Claim
 from trainer.storage.run_folder import RunFolder
 
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from trainer.build.run import Run
 from trainer.build.sharing import write_shared
+from trainer.claim import Claim
 from trainer.config.run import Config
 from trainer.data.image_list import write_list
 from trainer.data.pictures import grid, save_picture
@@ -15,7 +16,6 @@ from trainer.evaluation.verdict import verdict_of
 from trainer.hardware import peak_memory
 from trainer.progress import Progress
 from trainer.ranks import Ranks
-from trainer.storage.claim import Claim
 from trainer.storage.opening import open_model
 from trainer.training.failures import recording_failure
 from trainer.training.journal import Journal

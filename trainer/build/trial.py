@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from trainer.build.run import Run
+from trainer.claim import Claim
 from trainer.errors import UserError
 from trainer.ranks import Ranks
 from trainer.storage.checkpoint import Checkpoint, checkpoint_path
-from trainer.storage.claim import Claim
 from trainer.storage.run_folder import RunFolder
 from trainer.training.loop import MOST_SKIPPED_IN_A_ROW
 from trainer.training.saving import Saver

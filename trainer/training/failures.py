@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from trainer.claim import ClaimLostError
 from trainer.errors import UserError
-from trainer.storage.claim import ClaimLostError
 from trainer.storage.run_folder import RunFolder
 
 

@@ -14,12 +14,12 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
+from trainer.claim import Claim
 from trainer.config.training import CheckpointConfig
 from trainer.errors import UserError
 from trainer.files import flush
 from trainer.ranks import Ranks
 from trainer.storage import checkpoint
-from trainer.storage.claim import Claim
 from trainer.storage.run_folder import RunFolder
 from trainer.training.state import TrainState
 
