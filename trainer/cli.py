@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from trainer.errors import RankError, UserError
+from trainer.errors import RankError, UserError, is_from_network
 from trainer.text import printable
 
 SECONDS_FOR_MAIN_TO_REPORT = 10
@@ -72,6 +72,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         arguments.command(arguments)
     except (UserError, OSError) as error:
+        if isinstance(error, OSError) and is_from_network(error):
+            raise
         if not is_main and isinstance(error, UserError) and not isinstance(error, RankError):
             # The main rank has the same message, and once it has exited the launcher ends this one.
             time.sleep(SECONDS_FOR_MAIN_TO_REPORT)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from trainer.errors import StoppedError, UserError
+from trainer.errors import StoppedError, UserError, is_from_network
 from trainer.progress import tracked
 
 T = TypeVar("T")
@@ -48,6 +48,8 @@ class Ranks:
         except (UserError, StoppedError) as error:
             outcome = error
         except OSError as error:
+            if is_from_network(error):
+                raise
             outcome = UserError(str(error))
         outcomes = self.gathered(outcome)
         for outcome in outcomes:

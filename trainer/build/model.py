@@ -1,12 +1,11 @@
 """From a config to a denoiser, and from a stored model to a pipeline."""
 
-import pkgutil
-import sys
 from typing import Any
 
 import torch
 from torch import nn
 
+from trainer.build.custom_network import build_custom_network
 from trainer.config.model import DiffusionConfig
 from trainer.config.run import Config
 from trainer.diffusion.denoiser import Denoiser
@@ -67,21 +66,6 @@ def diffusers_arguments(config: Config, inputs: int, outputs: int) -> dict[str, 
         "down_block_types": [f"{kind}DownBlock2D" for kind in attention],
         "up_block_types": [f"{kind}UpBlock2D" for kind in reversed(attention)],
     } | config.model.options
-
-
-def build_custom_network(config: Config, **arguments: int) -> nn.Module:
-    target = config.model.target
-    assert target
-    if not config.trust_code:
-        raise UserError(f"this model's network is the code at {target!r}; pass --trust-code if you want that imported")
-    sys.path.insert(0, "")  # the current folder, which `python -m` would have put there
-    try:
-        network = pkgutil.resolve_name(target)(**arguments, **config.model.options)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise UserError(f"cannot build --model.target {target!r}: {error}") from None
-    if not isinstance(network, nn.Module):
-        raise UserError(f"--model.target {target!r} gives a {type(network).__name__}, not a torch.nn.Module")
-    return network
 
 
 def build_codec(config: Config, device: torch.device) -> Codec:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import torch.distributed as dist
+
 from trainer.claim import ClaimLostError
 from trainer.errors import UserError
 from trainer.storage.run_folder import RunFolder
@@ -15,7 +17,7 @@ def recording_failure(folder: RunFolder) -> Iterator[None]:
     except ClaimLostError:
         raise
     except Exception as error:
-        is_echo = isinstance(error, RuntimeError) and "gloo" in str(error)
+        is_echo = isinstance(error, RuntimeError) and dist.is_initialized() and "gloo" in str(error)
         message = "another rank has failed or was killed, so this one stops too" if is_echo else str(error)
         with suppress(OSError):
             # The first rank to fail has the cause; the others fail because of it.
