@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 import trainer
+from tests.support.autoencoders import write_autoencoder
 from tests.support.images import read_images, write_shapes
 from tests.support.runs import (
     assert_same_end,
@@ -44,13 +45,7 @@ def pipeline(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def autoencoder(tmp_path_factory):
-    torch.manual_seed(0)
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-    folder = tmp_path_factory.mktemp("autoencoder")
-    diffusers.AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=4, scaling_factor=3, **blocks).save_pretrained(
-        folder
-    )
-    return folder
+    return write_autoencoder(tmp_path_factory.mktemp("autoencoder"))
 
 
 def assert_diffusers_gives_our_samples(folder, ours):
@@ -101,6 +96,56 @@ def test_an_exported_fine_tune_keeps_its_sources_schedule_and_prediction(shapes,
     assert_diffusers_gives_our_samples(tmp_path / "pipeline", trainer.load(run, precision="fp32"))
 
 
+@pytest.mark.parametrize(
+    ("scheduler", "named"),
+    [
+        (diffusers.CMStochasticIterativeScheduler(), "CMStochasticIterativeScheduler"),
+        (diffusers.FlowMatchEulerDiscreteScheduler(), "FlowMatchEulerDiscreteScheduler"),
+        (diffusers.EDMEulerScheduler(), "EDMEulerScheduler"),
+        (diffusers.LCMScheduler(beta_schedule="linear"), "LCMScheduler"),
+        (diffusers.UniPCMultistepScheduler(use_flow_sigmas=True), "flow sigmas"),
+        (diffusers.DPMSolverMultistepScheduler(prediction_type="flow_prediction"), "flow_prediction"),
+        (diffusers.EulerDiscreteScheduler(prediction_type="v_prediction", timestep_type="continuous"), "continuous"),
+    ],
+)
+def test_a_scheduler_of_other_maths_is_refused_by_name(pipeline, tmp_path, scheduler, named):
+    diffusers.DDPMPipeline.from_pretrained(pipeline, scheduler=scheduler).save_pretrained(tmp_path)
+    with pytest.raises(trainer.UserError, match=named):
+        trainer.load(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["DDIM", "PNDM", "HeunDiscrete", "EulerDiscrete", "DPMSolverMultistep"])
+def test_another_sampler_of_a_ddpm_model_gives_its_noise_levels(pipeline, tmp_path, kind):
+    scheduler = getattr(diffusers, f"{kind}Scheduler")(num_train_timesteps=50)
+    diffusers.DDPMPipeline.from_pretrained(pipeline, scheduler=scheduler).save_pretrained(tmp_path)
+    alpha_bar = 1 / (1 + trainer.load(tmp_path).denoiser.process.sigmas ** 2)
+    torch.testing.assert_close(alpha_bar, scheduler.alphas_cumprod)
+
+
+def test_a_fine_tune_exports_its_sources_scheduler_and_a_snippet_that_runs(shapes, pipeline, tmp_path, monkeypatch):
+    settings = {"variance_type": "fixed_large", "clip_sample": False, "clip_sample_range": 2.0, "steps_offset": 1}
+    settings |= {"thresholding": True, "dynamic_thresholding_ratio": 0.9, "sample_max_value": 1.5}
+    scheduler = diffusers.DDPMScheduler(20, timestep_spacing="leading", **settings)
+    diffusers.DDPMPipeline.from_pretrained(pipeline, scheduler=scheduler).save_pretrained(tmp_path / "source")
+    run = train(shapes, tmp_path / "run", "--steps", 1, network=f"--init {tmp_path / 'source'}")
+    imago("train", "--out", run, "--steps", 2)
+    imago("export", run, "--out", tmp_path / "ours")
+    imago("export", tmp_path / "ours", "--format", "diffusers", "--out", tmp_path / "theirs")
+    before, after = (tmp_path / name / "scheduler/scheduler_config.json" for name in ("source", "theirs"))
+    assert json.loads(after.read_text()) == json.loads(before.read_text())
+
+    monkeypatch.chdir(tmp_path)
+    snippet = (tmp_path / "theirs/README.md").read_text().partition("```python")[2].partition("```")[0]
+    exec(snippet, {"MODEL": "theirs"})
+    assert Image.open("sample.png").size == (8, 8)
+
+
+def test_a_fine_tune_that_was_killed_before_its_first_save_starts_again(shapes, pipeline, tmp_path):
+    whole = train(shapes, tmp_path / "whole", "--steps", 2, network=f"--init {pipeline}")
+    imago("train", "--out", run := rewind(shutil.copytree(whole, tmp_path / "run"), 0))
+    assert_same_end(run, whole)
+
+
 def test_latents_are_decoded_as_the_autoencoder_would(autoencoder):
     vae, images = diffusers.AutoencoderKL.from_pretrained(autoencoder, shift_factor=0.2), torch.randn(2, 3, 8, 8)
     codec = Autoencoder(vae)
@@ -119,10 +164,14 @@ def test_a_fine_tune_is_never_of_another_network_or_source_than_was_asked_for(sh
     )
     first, second = (shutil.copytree(trained, tmp_path / folder / "model") for folder in "ab")
     imago("train", *arguments, "--init", first)
-    assert "holds another run" in refusal("train", *arguments, "--init", second)
     shutil.rmtree(first)
-    imago("train", *arguments, "--init", second, "--dry-run")
-    imago("train", *arguments, "--init", second, "--steps", 2)
+    assert f"--init {rewind(second, 8)} is not the model" in refusal("train", *arguments, "--init", second)
+    imago("export", trained, "--out", tmp_path / "renamed")
+    imago("train", *arguments, "--init", tmp_path / "renamed", "--dry-run")
+    imago("train", *arguments, "--init", tmp_path / "renamed", "--steps", 2)
+    shutil.rmtree(tmp_path / "renamed")
+    imago("train", *arguments, "--init", tmp_path / "renamed", "--steps", 3)
+    assert open_model(str(tmp_path / "run")).pins["init"]["step"] == 12
 
 
 def test_a_network_that_diffusers_lacks_names_the_recipe_that_exports(trained, tmp_path):

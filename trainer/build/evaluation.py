@@ -51,7 +51,7 @@ def named_data(ranks: Ranks, config: Config, request: Request) -> RunData:
     located = dict.fromkeys(f"dataset.{name}" for name in ("name", "split", "revision", "image_column", "label_column"))
     if request.data is None:
         located = {}
-    return RunData.load(ranks, config.updated(located | request.dataset | {"data": request.data, "held_out": 0}), None)
+    return RunData.chosen(ranks, config.updated(located | request.dataset | {"data": request.data, "held_out": 0}))
 
 
 def subject_of_images(ranks: Ranks, source: str, size: str | None, request: Request) -> Subject:
@@ -69,7 +69,8 @@ def training_data(ranks: Ranks, model: SavedModel, request: Request) -> RunData 
     """None if the run's images are out of reach and --data can stand in for them."""
     if model.run:
         try:
-            return RunData.load(ranks, model.config, model.run.images_file)
+            # Ranks share out the rows of the whole set, so theirs must be alike.
+            return RunData.recalled(ranks, model.config, model.run.images_file, model.pins, same_set=True)
         except UserError as error:
             if request.data is None:
                 raise UserError(f"{error}. If the images have moved, name them with --data") from None

@@ -31,12 +31,19 @@ INHERITED = (
 )
 
 
-def fine_tuning_config(given: Options, source: SavedModel) -> Config:
-    asked = recipe_options(given.get("recipe", "default")) | given
+def check_binding(asked: Options, source: SavedModel) -> None:
     binding = {name: value for name, value in asked.items() if name in BINDING}
+    if "autoencoder" in source.pins:
+        binding.pop("model.autoencoder", None)  # it is compared by content when it is opened
+    if source.config.model.kind == "diffusers":  # it reads neither, so a pipeline has none, though a run's config does
+        binding |= {"model.patch": None, "model.attended": None}
     if found := differences(source.config, binding, harmless=()):
         raise UserError(f"--init takes the network of {source.origin}, where " + "; ".join(found))
-    options = source.config.options()
+
+
+def fine_tuning_config(given: Options, source: SavedModel) -> Config:
+    check_binding(recipe_options(given.get("recipe", "default")) | given, source)
+    options = source.config.options() | {"model.autoencoder": source.autoencoder}
     inherited = {name: options[name] for name in INHERITED}
     if source.config.model.kind == "diffusers" and not source.classes:
         inherited["dataset.labels"] = False  # so that the result, too, is a whole DDPMPipeline

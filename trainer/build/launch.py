@@ -26,10 +26,9 @@ def launch(config: Config, given: Options, folder: RunFolder) -> None:
         ranks.from_main(lambda: stack.enter_context(claim) and None)
         # Read again: until the claim was ours, another job could still change the folder.
         config, is_new = ranks.from_main(lambda: settled_config(given, folder))
-        # A fine-tune that has begun no longer needs its source, so neither does a trial of it.
-        config = config.updated({"precision": precision} | ({"init": None} if trial and not is_new else {}))
+        config = config.updated({"precision": precision})
         with memory_advice("building the model. Lower --model.widths or --size."):
-            run = build_run(config, given, is_new, workplace, accelerator, ranks)
+            run = build_run(config, given, is_new, workplace, accelerator, ranks, folder if trial else None)
         if not trial:
             Session(run, ranks, claim).train()
         else:

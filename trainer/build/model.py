@@ -18,7 +18,9 @@ from trainer.models.codecs import Autoencoder, Codec
 from trainer.models.transformer import Transformer
 from trainer.models.unet import UNet
 from trainer.pipeline import Pipeline, condition_names
+from trainer.storage.autoencoder import find_autoencoder
 from trainer.storage.diffusers_format import import_diffusers, read_autoencoder
+from trainer.storage.pins import Pin
 from trainer.storage.saved_model import SavedModel
 
 
@@ -68,9 +70,12 @@ def diffusers_arguments(config: Config, inputs: int, outputs: int) -> dict[str, 
     } | config.model.options
 
 
-def build_codec(config: Config, device: torch.device) -> Codec:
-    source = config.model.autoencoder
-    return Autoencoder(read_autoencoder(source)).to(device) if source else Codec()
+def build_codec(source: str | None, pin: Pin, device: torch.device) -> Codec:
+    if not source:
+        return Codec()
+    import_diffusers()  # before a download that would be of no use
+    folder, pin = find_autoencoder(source, pin)
+    return Autoencoder(read_autoencoder(folder), pin["normalized"]).to(device)
 
 
 def build_denoiser(config: Config, codec: Codec, classes: tuple[str, ...]) -> Denoiser:
@@ -85,7 +90,7 @@ def build_denoiser(config: Config, codec: Codec, classes: tuple[str, ...]) -> De
 
 def build_pipeline(model: SavedModel, device: torch.device, precision: str, trust_code: bool) -> Pipeline:
     config = model.config.updated({"precision": precision, "trust_code": trust_code})
-    codec = build_codec(config, device)
+    codec = build_codec(model.autoencoder, model.pins.get("autoencoder", {}), device)
     with torch.random.fork_rng(devices=[]):  # the caller's random numbers are not ours to use up
         denoiser = build_denoiser(config, codec, model.classes)
     try:

@@ -12,8 +12,9 @@ import torch
 from accelerate import Accelerator
 
 from trainer import hardware
-from trainer.build.fine_tuning import fine_tuning_config, inherit_weights
-from trainer.build.model import build_codec, build_denoiser
+from trainer.build.fine_tuning import inherit_weights
+from trainer.build.inputs import open_inputs
+from trainer.build.model import build_denoiser
 from trainer.build.state import build_state, fit_process
 from trainer.config.checks import check_batch, check_network
 from trainer.config.derive import derived, protection_needed, sharpened
@@ -27,7 +28,6 @@ from trainer.errors import UserError
 from trainer.models.codecs import Codec
 from trainer.ranks import Ranks
 from trainer.storage.checkpoint import Checkpoint, newest_good, remove_partial
-from trainer.storage.opening import open_model
 from trainer.storage.run_folder import RunFolder
 from trainer.training.data import RunData
 from trainer.training.latents import encoded
@@ -95,13 +95,6 @@ def check_unedited(config: Config, checkpoint: Checkpoint, folder: RunFolder) ->
         raise UserError(f"{folder.config_file} no longer fits the checkpoint, where " + "; ".join(edited))
 
 
-def run_data(config: Config, checkpoint: Checkpoint | None, folder: RunFolder, ranks: Ranks) -> RunData:
-    data = RunData.load(ranks, config, folder.images_file if checkpoint else None)
-    if checkpoint and checkpoint.manifest["data_fingerprint"] != data.fingerprint:
-        raise UserError(f"{checkpoint.path} was not trained on the images that {folder.images_file} lists")
-    return data
-
-
 def facts_of(config: Config, data: RunData, codec: Codec, device: torch.device, ranks: Ranks) -> Facts:
     shape = codec.shape(config.dataset.channels, config.image_size)
     flops = sum(ranks.gathered(hardware.nominal_flops(device, config.precision)))
@@ -122,21 +115,20 @@ def extended(stored: Config, given: Options, step: int, facts: Facts) -> Config:
 
 
 def build_run(
-    config: Config, given: Options, is_new: bool, folder: RunFolder, accelerator: Accelerator, ranks: Ranks
+    config: Config,
+    given: Options,
+    is_new: bool,
+    folder: RunFolder,
+    accelerator: Accelerator,
+    ranks: Ranks,
+    trial_of: RunFolder | None = None,
 ) -> Run:
-    device, source = accelerator.device, None
+    device = accelerator.device
     if checkpoint := ranks.from_main(lambda: latest_checkpoint(folder)):
         check_unedited(config, checkpoint, folder)
-    elif init := config.init:
-        ranks.from_main(lambda: open_model(init).step)  # one download, and one message if it fails
-        source = open_model(init)
-        if is_new:
-            settled = {"precision": config.precision, "trust_code": config.trust_code}
-            config = fine_tuning_config(given | settled, source)
-    codec = build_codec(config, device)
-    check_network(config, codec.stride)
-
-    data = run_data(config, checkpoint, folder, ranks)
+    # A trial starts at step 0 in a scratch folder, but on the inputs of the run that it stands for.
+    begun = ranks.from_main(lambda: newest_good(trial_of.checkpoints)) if trial_of else checkpoint
+    config, source, codec, data, recorded = open_inputs(config, given, is_new, begun, trial_of or folder, ranks, device)
     classes, facts = data.selection.classes, facts_of(config, data, codec, device, ranks)
     if is_new:
         config = derived(config.filled({"held_out": len(data.held_out)}), facts)
@@ -159,5 +151,5 @@ def build_run(
 
     earlier = checkpoint.manifest if checkpoint else {} if is_new else folder.status()
     wandb_id = ranks.from_main(lambda: earlier.get("wandb_id") or uuid.uuid4().hex[:12])
-    provenance = {"classes": classes, "data_fingerprint": data.fingerprint, "wandb_id": wandb_id}
+    provenance = {"classes": classes, "data_fingerprint": data.fingerprint, "wandb_id": wandb_id} | recorded
     return Run(folder, state, data, held_out, facts, checkpoint, provenance)

@@ -37,6 +37,9 @@ def write_shared(model: SavedModel, folder: Path, diffusers: bool = False) -> No
         config=model.config.shareable(),
         size=format_size(model.config.image_size),
         step=model.step,
+        pins=model.pins,
+        # diffusers adds the offset to each timestep, and the last must stay on the schedule.
+        inference_steps=model.config.diffusion.timesteps - model.scheduler.get("steps_offset", 0),
         classes=() if diffusers else model.classes,
         metrics=rows[0] if rows else {},
         has_samples=(folder / SAMPLES).exists(),

@@ -8,8 +8,8 @@ from trainer.config.pacing import with_intervals
 from trainer.config.run import BUDGETS, UNRECORDED, Config
 from trainer.config.sizing import Facts
 
-# The data is compared by content, not by the options that locate it.
-LOCATING = ("data", "dataset.name", "dataset.split", "dataset.revision")
+# Outside inputs are compared by content, not by the options that locate them.
+LOCATING = ("data", "dataset.name", "dataset.split", "dataset.revision", "init", "model.autoencoder")
 EXECUTION = ("precision", "accumulate", "compile", "cuda_graphs", "compress_gradients", "deterministic")
 PER_LAUNCH = (*UNRECORDED, *EXECUTION, "model.checkpointing")
 WATCHING = ("sampling.", "checkpoint.", "log.", "preview.", "eval.", "stop.", "wandb.")

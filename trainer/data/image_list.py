@@ -1,17 +1,26 @@
-"""images.jsonl: a run's list of its own images, by which it finds them again in data that has moved or grown."""
+"""images.jsonl: a run's list of its own images, by which it finds them again. It is written once and never edited."""
 
 import json
-from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
+from trainer.data.entries import content_id
 from trainer.data.image_set import NAMED_IN_SUMMARY, ImageSet
-from trainer.data.selection import Part, Selection, relabelled
+from trainer.data.selection import Selection
 from trainer.errors import UserError
 from trainer.files import replacing
 from trainer.text import listed
+
+# Of the file's bytes; of the prepared pixels, shared with their mirror image; and of exactly those pixels.
+HASHES = ("id", "look", "pixels")
+ENTRY = np.dtype([*((name, "<u8") for name in HASHES), ("label", "<i8"), ("is_held_out", "?"), ("line", "<i8")])
+
+
+def hashes_of(images: ImageSet, row: int) -> tuple[int, int, int]:
+    return int(images.ids[row]), int(images.looks[row]), content_id(images.pixels[row].tobytes())
 
 
 def write_list(file: Path, selection: Selection, images: ImageSet, held_images: ImageSet) -> None:
@@ -19,53 +28,60 @@ def write_list(file: Path, selection: Selection, images: ImageSet, held_images: 
         print(json.dumps({"classes": selection.classes}), file=lines)
         for use, part, source in (("train", selection.train, images), ("held_out", selection.held_out, held_images)):
             for row, label in zip(part.rows.tolist(), part.labels.tolist(), strict=True):
-                entry = {"file": source.name(row), "id": f"{source.ids[row]:016x}", "label": label, "use": use}
-                print(json.dumps(entry), file=lines)
+                hashes = {name: f"{value:016x}" for name, value in zip(HASHES, hashes_of(source, row), strict=True)}
+                print(json.dumps({"file": source.name(row), **hashes, "label": label, "use": use}), file=lines)
 
 
-def recall(file: Path, images: ImageSet, held_images: ImageSet) -> Selection:
-    """Finds the run's images by content. Raises, listing the differences, unless all are there."""
-    ids: dict[str, list[int]] = {"train": [], "held_out": []}
-    labels: dict[str, list[int]] = {"train": [], "held_out": []}
-    try:
-        classes = tuple(next(entries(file))["classes"])
-        for entry in islice(entries(file), 1, None):
-            ids[entry["use"]].append(int(entry["id"], 16))
-            labels[entry["use"]].append(entry["label"])
-    except (FileNotFoundError, StopIteration, KeyError, ValueError):
-        raise UserError(f"{file}, the list of the run's images, is missing or damaged") from None
+@dataclass(frozen=True)
+class ImageList:
+    file: Path
+    classes: tuple[str, ...]
+    entries: np.ndarray
+    """Of type ENTRY. Format 1 has no hashes of pixels, so there they are 0."""
 
-    parts, missing = [], set()
-    for use, source in (("train", images), ("held_out", held_images)):
-        wanted, by_id = np.array(ids[use], dtype=np.uint64), np.argsort(source.ids, kind="stable")
-        rows = by_id[np.searchsorted(source.ids, wanted, sorter=by_id).clip(max=len(source) - 1)]
-        missing |= {f"{each:016x}" for each in wanted[source.ids[rows] != wanted]}
-        parts.append(Part(rows, np.array(labels[use], dtype=np.int64)))
-    if missing:
-        names = [entry["file"] for entry in entries(file) if entry.get("id") in missing]
-        total = sum(map(len, ids.values()))
-        raise UserError(
-            f"this is not the data of the run in {file.parent}: {len(names)} of its {total} images "
-            f"are missing or changed ({listed(names, NAMED_IN_SUMMARY)}). Restore them, or train in another --out"
-        )
-    return Selection(classes, *parts)
+    @classmethod
+    def read(cls, file: Path) -> "ImageList":
+        def entry(number: int, line: dict) -> tuple:
+            hashes = (int(line.get(name, "0"), 16) for name in HASHES)
+            return *hashes, line["label"], line["use"] == "held_out", number
+
+        try:
+            with file.open("rb") as lines:
+                classes = tuple(json.loads(next(lines))["classes"])
+                entries = np.fromiter((entry(number, json.loads(line)) for number, line in enumerate(lines)), ENTRY)
+        except (FileNotFoundError, StopIteration, KeyError, ValueError):
+            raise UserError(f"{file}, the list of the run's images, is missing or damaged") from None
+        return cls(file, classes, entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, chosen: np.ndarray) -> "ImageList":
+        return replace(self, entries=self.entries[chosen])
+
+    def names(self) -> list[str]:
+        """Read when asked for, as a start whose data is unchanged needs none."""
+        wanted = set(self.entries["line"].tolist())
+        with self.file.open("rb") as lines:
+            return [json.loads(line)["file"] for number, line in enumerate(islice(lines, 1, None)) if number in wanted]
+
+    def some_names(self) -> str:
+        return listed(self.names(), NAMED_IN_SUMMARY)
+
+    def rows_in(self, images: ImageSet) -> np.ndarray:
+        """The row of each image: that of the same file, or else of the same pixels, or else -1."""
+        rows = positions(self.entries["id"], images.ids)
+        if len(rest := self.entries[rows < 0]):
+            alike = np.flatnonzero(np.isin(images.looks, rest["look"]))
+            hashes = np.array([hashes_of(images, row)[2] for row in alike.tolist()], np.uint64)
+            rows[rows < 0] = np.append(alike, -1)[positions(rest["pixels"], hashes)]
+        return rows
 
 
-def changes(selection: Selection, images: ImageSet, held_images: ImageSet) -> Iterator[str]:
-    """How the data differs from the run's list, in ways that the run can ignore."""
-    own = np.concatenate([images.ids[selection.train.rows], held_images.ids[selection.held_out.rows]])
-    if len(added := np.flatnonzero(~np.isin(images.ids, own))):
-        names = images.some_names(added)
-        yield f"{len(added)} images were added since the run began ({names}). It keeps to its own images."
-    # Copies of one file can carry different labels, so pairs are compared, not rows.
-    now = set(
-        zip(images.ids.tolist(), relabelled(images, np.arange(len(images)), selection.classes).tolist(), strict=True)
-    )
-    then = zip(images.ids[selection.train.rows].tolist(), selection.train.labels.tolist(), strict=True)
-    if moved := sum(pair not in now for pair in then):
-        yield f"{moved} images have another class than when the run began. It keeps to its own labels."
-
-
-def entries(file: Path) -> Iterator[dict]:
-    with file.open("rb") as lines:
-        yield from map(json.loads, lines)
+def positions(wanted: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Where each wanted value first occurs among `values`, or -1."""
+    if not len(values):
+        return np.full(len(wanted), -1)
+    order = np.argsort(values, kind="stable")
+    found = order[np.searchsorted(values[order], wanted).clip(max=len(values) - 1)]
+    return np.where(values[found] == wanted, found, -1)

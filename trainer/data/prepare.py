@@ -28,7 +28,7 @@ from trainer.data.framing import Framing
 from trainer.data.image_set import FILES, PIXELS, ImageSet
 from trainer.data.pool import decode_all
 from trainer.data.sources.hub import HubUnavailable
-from trainer.data.sources.locate import locate
+from trainer.data.sources.locate import Located, locate
 from trainer.data.writer import write_set
 from trainer.errors import UserError
 from trainer.files import publish
@@ -40,12 +40,20 @@ VERSION = 2  # raise it when the same source and options would give another set
 BOOKKEEPING_BYTES = 128  # an image's record, label and name
 
 
-def prepare(source: str | None, size: tuple[int, int], options: DatasetConfig) -> ImageSet:
-    """The images of `source` (None: the built-in set) at `size` (height, width), decoded only if not yet cached."""
+def framing_of(size: tuple[int, int], options: DatasetConfig) -> Framing:
     background = "#{:02x}{:02x}{:02x}".format(*ImageColor.getrgb(options.background))
-    framing = Framing(*size, options.channels, options.fit, options.resample, background)
+    return Framing(*size, options.channels, options.fit, options.resample, background)
+
+
+def family_of(title: str, framing: Framing) -> Path:
+    return sets_folder() / digest(VERSION, title, asdict(framing))
+
+
+def prepare(source: str | Located | None, size: tuple[int, int], options: DatasetConfig) -> ImageSet:
+    """The images of `source` (None: the built-in set) at `size` (height, width), decoded only if not yet cached."""
+    framing = framing_of(size, options)
     title, find = locate(source, framing, options)
-    family = sets_folder() / digest(VERSION, title, asdict(framing))
+    family = family_of(title, framing)
     reading = digest(options.model_dump(exclude={"flip", *asdict(framing)}))
     try:
         found = find()

@@ -35,8 +35,9 @@ class Selection:
     held_out: Part
     """Rows of the held-out source, if the run has one of its own."""
 
-    def fingerprint(self, images: ImageSet) -> str:
-        return hashlib.sha256(images.ids[self.train.rows].tobytes() + self.train.labels.tobytes()).hexdigest()
+
+def fingerprint_of(hashes: np.ndarray, labels: np.ndarray) -> str:
+    return hashlib.sha256(hashes.tobytes() + labels.tobytes()).hexdigest()
 
 
 def default_held_out(images: int) -> int:

@@ -9,13 +9,11 @@ from typing import Any
 from trainer.config.flags import validate
 from trainer.config.run import Config
 from trainer.errors import UserError
-from trainer.storage.hub import local_folder
+from trainer.storage.diffusers_scheduler import build_scheduler, read_scheduler, refuse
 from trainer.storage.saved_model import SavedModel
 
 INDEX = "model_index.json"
 UNET = "network.unet."
-SCHEDULES = {"linear": "linear", "squaredcos_cap_v2": "cosine"}
-PREDICTIONS = {"epsilon": "noise", "v_prediction": "velocity", "sample": "clean"}
 # These have options of their own, or are fixed by the wrapper.
 NOT_PASSED_ON = ("sample_size", "in_channels", "out_channels", "block_out_channels", "layers_per_block", "dropout")
 CLASS_SETTINGS = ("class_embed_type", "num_class_embeds")
@@ -39,9 +37,12 @@ def pretrained(kind: str, folder: Path) -> Any:
         raise UserError(f"{folder} holds no {kind} with safetensors weights: {error}") from None
 
 
-def read_autoencoder(source: str) -> Any:
-    import_diffusers()
-    return pretrained("AutoencoderKL", local_folder(source))
+def read_autoencoder(folder: Path) -> Any:
+    vae = pretrained("AutoencoderKL", folder)
+    for name in ("latents_mean", "latents_std"):
+        if (values := vae.config[name]) is not None and len(values) != vae.config.latent_channels:
+            raise UserError(f"the {name} of {folder} does not have one value for each latent channel")
+    return vae
 
 
 def read_pipeline(folder: Path, origin: str) -> SavedModel:
@@ -49,20 +50,18 @@ def read_pipeline(folder: Path, origin: str) -> SavedModel:
     unet_folder, scheduler_folder = (
         folder / part if (folder / part).is_dir() else folder for part in ("unet", "scheduler")
     )
+    parts = json.loads((folder / INDEX).read_bytes())
+    _, scheduler = parts.get("scheduler") or (None, None)
+    process, settings = read_scheduler(import_diffusers(), scheduler_folder, scheduler, origin)
     unet = pretrained("UNet2DModel", unet_folder)
     network = unet.config
-    scheduler = import_diffusers().DDPMScheduler.from_pretrained(scheduler_folder).config
-    parts = json.loads((folder / INDEX).read_bytes())
     unsupported = {
         "an autoencoder": "vae" in parts or "vqvae" in parts,
         "class embeddings": any(network.get(name) for name in CLASS_SETTINGS),
         "a learned variance": network.in_channels != network.out_channels,
         f"{network.time_embedding_type} time embeddings": network.time_embedding_type != "positional",
-        f"the {scheduler.beta_schedule} schedule": scheduler.beta_schedule not in SCHEDULES,
-        "custom betas": scheduler.trained_betas is not None or scheduler.rescale_betas_zero_snr,
     }
-    if found := [feature for feature, present in unsupported.items() if present]:
-        raise UserError(f"{origin} has {' and '.join(found)}, which Imago cannot load; it takes plain DDPM pipelines")
+    refuse(unsupported, origin)
     passed_on = {name for name in network if not name.startswith("_")} - {*NOT_PASSED_ON, *CLASS_SETTINGS}
     options = {
         "recipe": "diffusers",
@@ -73,17 +72,12 @@ def read_pipeline(folder: Path, origin: str) -> SavedModel:
         "model.depth": network.layers_per_block,
         "model.options": {name: network[name] for name in sorted(passed_on) if name in unet_parameters(unet)},
         "optimizer.kind": "adamw",
-        "diffusion.process": "ddpm",
-        "diffusion.schedule": SCHEDULES[scheduler.beta_schedule],
-        "diffusion.timesteps": scheduler.num_train_timesteps,
-        "diffusion.beta_first": scheduler.beta_start,
-        "diffusion.beta_last": scheduler.beta_end,
-        "diffusion.prediction": PREDICTIONS[scheduler.prediction_type],
+        **process,
         "sampling.sampler": "ddim",
         "sampling.steps": 50,
     }
     weights = {UNET + name: tensor for name, tensor in unet.state_dict().items()}
-    return SavedModel(validate(Config, options), classes=(), weights=weights, step=0, origin=origin)
+    return SavedModel(validate(Config, options), classes=(), weights=weights, step=0, origin=origin, scheduler=settings)
 
 
 def unet_parameters(unet: Any) -> Container[str]:
@@ -101,18 +95,11 @@ def check_exportable(config: Config) -> None:
 
 def write_pipeline(model: SavedModel, arguments: dict[str, Any], folder: Path) -> None:
     """A DDPMPipeline takes no condition, so this is the model as it is without a class or an augmentation."""
-    diffusers, process = import_diffusers(), model.config.diffusion
+    diffusers = import_diffusers()
     height, width = model.config.image_size
     unet = diffusers.UNet2DModel(**arguments, sample_size=height if height == width else (height, width))
     unet.load_state_dict(
         {name.removeprefix(UNET): each for name, each in model.weights.items() if name.startswith(UNET)}
     )
-    scheduler = diffusers.DDPMScheduler(
-        num_train_timesteps=process.timesteps,
-        beta_start=process.beta_first,
-        beta_end=process.beta_last,
-        beta_schedule=next(theirs for theirs, ours in SCHEDULES.items() if ours == process.schedule),
-        prediction_type=next(theirs for theirs, ours in PREDICTIONS.items() if ours == process.prediction),
-        timestep_spacing="trailing",
-    )
+    scheduler = build_scheduler(diffusers, model.config.diffusion, model.scheduler)
     diffusers.DDPMPipeline(unet, scheduler).save_pretrained(folder)

@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from trainer.config.run import Config
 from trainer.errors import UserError
 from trainer.files import write_json
+from trainer.storage.autoencoder import find_autoencoder, settings_of, weight_files
 from trainer.storage.checkpoint import file_hash, read_tensors, write_tensors
-from trainer.storage.hub import DATA_ONLY
 from trainer.storage.saved_model import SavedModel
 from trainer.storage.version import FORMAT, check_format
 
@@ -18,17 +18,24 @@ CONFIG, WEIGHTS, AUTOENCODER = "config.json", "model.safetensors", "autoencoder"
 
 
 def write_export(model: SavedModel, folder: Path) -> None:
+    pins, config = dict(model.pins), model.config
+    if source := model.autoencoder:
+        config, pin = config.updated({"model.autoencoder": source}), pins.get("autoencoder", {})
+        if source != model.config.model.autoencoder or "commit" not in pin:
+            place, pin = find_autoencoder(source, pin)
+            pins["autoencoder"] = pin
+            if "commit" not in pin:
+                # Nobody else has this folder, so it travels with the model.
+                config = config.updated({"model.autoencoder": str(place.absolute())})  # so that its path is cut
+                (folder / AUTOENCODER).mkdir()
+                for file in weight_files(place):
+                    shutil.copyfile(file, folder / AUTOENCODER / file.name)
+                write_json(folder / AUTOENCODER / CONFIG, settings_of(place))
     write_tensors(folder / WEIGHTS, model.weights)
-    content = {"format": FORMAT, "step": model.step, "classes": model.classes, "config": model.config.shareable()}
-    if (autoencoder := Path(model.config.model.autoencoder or "")).is_absolute():
-        # Nobody else has this folder, so it travels with the model.
-        (folder / AUTOENCODER).mkdir()
-        for file in (file for pattern in DATA_ONLY for file in autoencoder.glob(pattern)):
-            shutil.copyfile(file, folder / AUTOENCODER / file.name)
-        settings = json.loads((folder / AUTOENCODER / CONFIG).read_bytes())
-        settings.pop("_name_or_path", None)
-        write_json(folder / AUTOENCODER / CONFIG, settings)
-    write_json(folder / CONFIG, content | {"sha256": file_hash(folder / WEIGHTS)})
+    content = {"format": FORMAT, "step": model.step, "classes": model.classes, "config": config.shareable()}
+    write_json(
+        folder / CONFIG, content | {"pins": pins, "scheduler": model.scheduler, "sha256": file_hash(folder / WEIGHTS)}
+    )
 
 
 def read_export(folder: Path, origin: str) -> SavedModel:
@@ -40,6 +47,8 @@ def read_export(folder: Path, origin: str) -> SavedModel:
             raise UserError(f"{folder / WEIGHTS} is truncated or corrupt: it does not match its hash")
         if (folder / AUTOENCODER).is_dir():
             config = config.updated({"model.autoencoder": str((folder / AUTOENCODER).absolute())})
-        return SavedModel(config, tuple(content["classes"]), read_tensors(folder / WEIGHTS), content["step"], origin)
+        classes, weights = tuple(content["classes"]), read_tensors(folder / WEIGHTS)
+        pins, scheduler = content.get("pins", {}), content.get("scheduler", {})
+        return SavedModel(config, classes, weights, content["step"], origin, pins=pins, scheduler=scheduler)
     except (FileNotFoundError, KeyError, ValueError, SafetensorError) as error:
         raise UserError(f"{origin} is not a whole Imago export ({type(error).__name__}: {error})") from None

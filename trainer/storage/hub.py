@@ -10,16 +10,24 @@ DATA_ONLY = ["*.json", "*.safetensors"]
 
 
 def local_folder(source: str) -> Path:
-    """From the Hub it fetches configs and safetensors only: never code, never pickles."""
+    return fetch(source)[0]
+
+
+def fetch(source: str, commit: str | None = None) -> tuple[Path, str | None]:
+    """The folder, and its commit if it is from the Hub, which gives only configs and safetensors: no code or pickle."""
     path = Path(source).expanduser()
     if path.is_dir():
-        return path
+        return path, None
     if path.exists() or not re.fullmatch(HUB_ID, source) or path.parent.is_dir():
         raise UserError(f"there is no folder {source}")
 
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(source, allow_patterns=DATA_ONLY, ignore_patterns=["*.fp16.*"]))
+        folder = Path(
+            snapshot_download(source, revision=commit, allow_patterns=DATA_ONLY, ignore_patterns=["*.fp16.*"])
+        )
     except Exception as error:
-        raise UserError(f"there is no folder {source}, and the Hub gave no such model: {cause(error)}") from None
+        model = f"model at commit {commit}" if commit else "model"
+        raise UserError(f"there is no folder {source}, and the Hub gave no such {model}: {cause(error)}") from None
+    return folder, folder.name  # the Hub's cache names each snapshot by its commit

@@ -54,4 +54,6 @@ def from_checkpoint(checkpoint: Checkpoint) -> SavedModel:
         step=checkpoint.step,
         origin=str(checkpoint.path),
         run=run if run.is_run() else None,
+        pins=checkpoint.manifest.get("pins", {"data": {"sha256": checkpoint.manifest["data_fingerprint"]}}),
+        scheduler=checkpoint.manifest.get("scheduler", {}),
     )

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from trainer.config.dataset import DatasetConfig
 from trainer.data.entries import Contents, Source
+from trainer.data.image_set import ImageSet
 from trainer.errors import UserError
 from trainer.text import cause
 
 PATIENCE_SECONDS = 6.0
+COMMIT_NOTE = "Read from the Hub at commit "
 
 
 class HubUnavailable(UserError):
@@ -45,6 +47,7 @@ def current_commit(repository: str, revision: str | None) -> str:
 
 def hub_source(repository: str, options: DatasetConfig) -> Source:
     commit = current_commit(repository, options.revision)
+    note = COMMIT_NOTE + commit
 
     def read() -> Contents:
         import datasets
@@ -58,6 +61,14 @@ def hub_source(repository: str, options: DatasetConfig) -> Source:
         except Exception as error:  # anything from a lost connection to a malformed repository
             hint = " (--dataset.name chooses a configuration)" * ("config" in str(error).lower())
             raise UserError(f"cannot load {repository} from the Hub{hint}: {cause(error)}") from None
-        return read_dataset(splits, repository, Path(), options)
+        contents = read_dataset(splits, repository, Path(), options)
+        contents.notes.append(note)
+        return contents
 
-    return Source(commit, read)
+    # The note is the stamp too, so a set that was prepared without one is prepared again.
+    return Source(note, read)
+
+
+def commit_of(images: ImageSet) -> str | None:
+    """The commit at which a set was read from the Hub. The set itself says so, since the Hub may be out of reach."""
+    return next((note.removeprefix(COMMIT_NOTE) for note in images.notes if note.startswith(COMMIT_NOTE)), None)

@@ -16,10 +16,13 @@ from trainer.text import HUB_ID, cause, printable, without_secrets
 
 HUB_URL = re.compile(rf"(?:hf://|https://(?:huggingface|hf)\.co/)datasets/({HUB_ID})/?")
 FILE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".parquet", ".csv", ".jsonl")
+Located = tuple[str, Callable[[], Source]]
+"""A title that identifies a source, and the function that looks at what it holds now."""
 
 
-def locate(source: str | None, framing: Framing, options: DatasetConfig) -> tuple[str, Callable[[], Source]]:
-    """A title that identifies the source, and the function that looks at what it holds now."""
+def locate(source: str | Located | None, framing: Framing, options: DatasetConfig) -> Located:
+    if isinstance(source, tuple):
+        return source
     if source is None:
         return "the built-in butterflies", partial(butterflies, framing, options.labels)
     if "://" in source:
