@@ -12,7 +12,7 @@ from trainer import hardware
 from trainer.config.dataset import DatasetConfig
 from trainer.data.batches import Examples
 from trainer.data.prepare import prepare
-from trainer.evaluation.copies import find_copies
+from trainer.evaluation.copies import CopySearch
 from trainer.evaluation.distances import distances
 from trainer.evaluation.features import dinov2
 
@@ -30,7 +30,7 @@ class Judge:
 
     def score(self, samples: np.ndarray) -> dict:
         figures = distances(self.network.features(samples), self.reference)
-        copies = find_copies(samples, self.training, self.held_out)
+        copies = CopySearch(self.training, self.held_out).find(samples)
         return {name: figures[name] for name in ("kid", "kid_std", "fid")} | {"copy_rate": copies.rate}
 
     def best_sampler(self, contender: Path) -> dict:

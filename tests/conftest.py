@@ -1,5 +1,7 @@
 import os
 import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -48,3 +50,20 @@ def trained(shapes, tmp_path_factory):
 @pytest.fixture
 def run(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "copied run")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The training loop's clock, on which a step takes `step_seconds()` and all else takes nothing."""
+    from trainer.training.state import TrainState
+
+    clock, advance = SimpleNamespace(now=0.0, step_seconds=lambda: 0.5, monotonic=time.monotonic), TrainState.advance
+    clock.perf_counter = lambda: clock.now
+
+    def timed_advance(state, batch):
+        advance(state, batch)
+        clock.now += clock.step_seconds()
+
+    monkeypatch.setattr("trainer.training.loop.time", clock)
+    monkeypatch.setattr(TrainState, "advance", timed_advance)
+    return clock

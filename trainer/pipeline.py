@@ -49,6 +49,8 @@ class Pipeline:
     classes: tuple[str, ...]
     label_cycle: Sequence[int] = ()
     """The labels that samples take in turn when none is asked for; by default each class once."""
+    origin: str | None = None
+    """The checkpoint or export that it was loaded from."""
 
     @property
     def device(self) -> torch.device:

@@ -8,7 +8,7 @@ from tests.support.runs import refusal
 from trainer.config.derive import derived, sharpened
 from trainer.config.flags import fields
 from trainer.config.layers import RECIPES, given_options, new_config, run_path
-from trainer.config.pacing import final_count, paced
+from trainer.config.pacing import check_steps, final_count, steps_in_time
 from trainer.config.resume import rebudgeted
 from trainer.config.run import Config
 from trainer.config.sizing import Facts, passes
@@ -139,32 +139,49 @@ def test_deriving_twice_changes_nothing(recipe):
     assert derived(config, facts(images=10**6, ranks=8, flops=1e15)) == config
 
 
-def test_the_network_grows_with_the_budget_and_the_data_and_protection_with_the_epochs():
+def test_the_network_grows_with_the_budget_and_the_data():
     def config(minutes, **given):
         return derived(new_config({"minutes": minutes}), facts(**given))
 
     short, long, large = config(2), config(600, flops=1e14), config(600, flops=1e14, images=10**6)
     assert short.model.widths[0] < long.model.widths[0] < large.model.widths[0]
     assert short.optimizer.lr > large.optimizer.lr
-    assert short.diffusion.augment == 0 < long.diffusion.augment
+    assert (
+        (short.model.dropout, short.diffusion.augment) == (long.model.dropout, long.diffusion.augment) == ("auto",) * 2
+    )
     unprotected = derived(new_config({"minutes": 600, "regularize": "off"}), facts(flops=1e14))
     assert (unprotected.model.dropout, unprotected.diffusion.augment) == (0, 0)
 
 
 def test_a_much_longer_budget_brings_evaluations_but_no_other_network():
     short = derived(new_config({"steps": 100}), facts())
-    longer = rebudgeted(short, {"steps": 100_000}, 100, facts())
+    longer = rebudgeted(short, {"steps": 100_000}, short, 100, 10, facts())
     assert (short.eval.every, longer.eval.every, longer.model) == (0, 4000, short.model)
 
 
 def test_twice_the_minutes_are_twice_the_steps():
     config = derived(new_config({"minutes": 5}), facts()).updated({"steps": 700})
-    assert rebudgeted(config, {"minutes": 10}, 100, facts()).steps == 1400
+    steps = [rebudgeted(config, {"minutes": 10}, config, 70, seconds, facts()).steps for seconds in (30, None)]
+    assert steps == [1400, 1400]
 
 
-def test_duplicates_count_once_towards_protection():
-    augment = [derived(new_config({"steps": 5000}), facts(100, copies)).diffusion.augment for copies in (1, 50)]
-    assert augment == [0.2, 0.2]
+def test_copying_is_checked_by_the_passes_over_distinct_images_whatever_the_budget():
+    for steps, copies in ((500, 1), (10**6, 50)):
+        config = derived(new_config({"steps": steps, "batch": 32}), facts(100, copies))
+        assert list(check_steps(config, facts(100, copies), 400)) == [100, 141, 200, 283, 400]
+
+
+@pytest.mark.parametrize(
+    ("images", "gpus", "minutes", "most_steps"),
+    [(200, 1, 15, 6250), (200, 8, 15, 5000), (950, 1, 15, 29688), (950, 8, 15, 5000), (10**6, 8, 150, 3906250)],
+)
+def test_without_a_budget_the_length_follows_from_the_data(images, gpus, minutes, most_steps):
+    machine = facts(images, ranks=gpus, flops=gpus * 2e14)
+    config = derived(new_config({"data": "photos"}), machine)
+    assert (config.minutes, steps_in_time(config, machine, 1e-6)) == (minutes, pytest.approx(most_steps, abs=2))
+    assert steps_in_time(config, machine, 1) < 60 * minutes
+    unprotected = derived(new_config({"data": "photos", "regularize": "off"}), machine)
+    assert unprotected.budget == {"steps": None, "epochs": None, "minutes": 15}
 
 
 def test_more_training_lowers_the_last_noise_level_unless_it_is_given():
@@ -199,11 +216,7 @@ def test_decoding_latents_makes_previews_rarer():
 
 
 def test_minutes_leave_time_for_reviews():
-    config = paced(
-        derived(new_config({"minutes": 10}), facts()), facts(), seconds_per_step=0.1, step=30, timed_steps=30
-    )
-    assert 5500 < config.steps < 5800
-    assert config.preview.every and config.eval.every
+    assert 5500 < steps_in_time(derived(new_config({"minutes": 10}), facts()), facts(), seconds_per_step=0.1) < 5800
 
 
 def test_no_token_or_folder_is_shared():

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.data.augmentation import AUGMENTATIONS, augmented
+from trainer.data.augmentation import AUGMENTATIONS, augmented, whole_shifts
 from trainer.data.batches import Examples, Stream, to_pixels, to_signed
 from trainer.data.order import images_at
 
@@ -32,7 +32,7 @@ def test_epochs_and_seeds_differ_in_order():
 @quick
 @given(count=st.integers(1, 40), ranks=st.integers(1, 4), each=st.integers(1, 5), step=st.integers(0, 10**9))
 def test_the_parts_of_a_batch_add_up_to_it(count, ranks, each, step):
-    stream = Stream(numbered(count), ranks * each, seed=1, label_dropout=0.3, augment=0.5)
+    stream = Stream(numbered(count), ranks * each, seed=1, label_dropout=0.3)
     positions = np.arange(ranks * each) + step * ranks * each
     parts = [stream.__getitems__(part) for part in np.split(positions, ranks)]
     whole = next(iter(stream.loader(step)))
@@ -41,8 +41,8 @@ def test_the_parts_of_a_batch_add_up_to_it(count, ranks, each, step):
 
 def test_draws_have_their_rates_and_labels_stay_with_their_images():
     examples = numbered(200)
-    batch = next(iter(Stream(examples, 4000, label_dropout=0.1, augment=0.2).loader()))
-    rates = [each.float().mean() for each in (batch.flip, batch.label < 0, batch.augmentation != 0)]
+    batch = next(iter(Stream(examples, 4000, label_dropout=0.1).loader()))
+    rates = [each.float().mean() for each in (batch.flip, batch.label < 0, batch.augmentation(0.2) != 0)]
     assert rates == pytest.approx([0.5, 0.1, 0.2], abs=0.02)
     assert torch.allclose(batch.quantile.sort().values, torch.linspace(0, 1, 4000), atol=1 / 3000)
     seen = to_pixels(examples.clean(batch.stored, batch.flip))[np.arange(4000), 0, batch.flip.long(), 0]
@@ -62,3 +62,9 @@ def test_each_augmentation_shows_and_none_leaks_into_a_plain_image():
     assert torch.equal(plain, images[0])
     assert all((image - plain).std() > 0.3 for image in changed)
     torch.testing.assert_close(changed[-1], plain.flip(1), atol=1e-4, rtol=0)
+
+
+def test_latents_are_only_moved_by_whole_cells():
+    latents = torch.randn(1, 4, 16, 20)
+    moved = augmented(latents, whole_shifts(torch.tensor([[1, -1, 1, 1.4, -1.1, 1]]), 16, 20))
+    torch.testing.assert_close(moved[:, :, 2:, :-3], latents[:, :, :-2, 3:], atol=1e-4, rtol=0)

@@ -6,7 +6,7 @@ from scipy.spatial.distance import cdist
 
 import trainer
 from trainer.data.batches import Examples
-from trainer.evaluation import copies
+from trainer.evaluation.copies import CopySearch
 from trainer.evaluation.distances import distances
 from trainer.evaluation.held_out import denoising_errors
 from trainer.evaluation.verdict import verdict_of, warnings_of
@@ -50,10 +50,12 @@ def test_copies_are_found_mirrored_and_noisy_but_new_and_blurry_images_are_not(m
     copied = (training[[3, 40, 59]] + random.integers(-20, 20, (3, 16, 16, 3))).astype(np.uint8)
     copied[1] = copied[1, :, ::-1]
     samples = np.concatenate([copied, new, training.mean(0, keepdims=True).astype(np.uint8)])
-    found = copies.find_copies(samples, examples(training), examples(unseen))
-    assert (found.rate, found.false_alarm_rate) == (pytest.approx(3 / 14), 0)
-    assert (found.neighbours[:3].tolist(), found.mirrored[:3].tolist()) == ([3, 40, 59], [0, 1, 0])
-    picture = np.asarray(found.picture(samples, examples(training))).astype(int)
+    search = CopySearch(examples(training), examples(unseen))
+    found = search.find(samples)
+    assert (found.rate, search.false_alarm_rate) == (pytest.approx(3 / 14), 0)
+    assert [divmod(code, 2) for code in found.codes[:3]] == [(3, 0), (40, 1), (59, 0)]
+    assert search.find(new).novelty == pytest.approx(1, abs=0.05) and search.find(copied).novelty < 0.3
+    picture = np.asarray(search.picture(found)).astype(int)
     assert all(
         np.abs(picture[:16, left:][:, :16] - picture[:16, left + 18 :][:, :16]).max() <= 20 for left in (0, 36, 72)
     )
@@ -67,7 +69,23 @@ def test_twins_among_the_training_images_hide_no_copy():
     )
     samples = (originals + random.integers(-9, 9, originals.shape)).astype(np.uint8)
     for held_out in (originals[:0], originals[:10] + 3):
-        assert copies.find_copies(samples, examples(training), examples(held_out)).rate == 1
+        assert CopySearch(examples(training), examples(held_out)).find(samples).rate == 1
+
+
+def test_blank_tiles_are_not_copies_of_each_other():
+    random = np.random.default_rng(0)
+    tiles = random.integers(6, 10, (200, 8, 8, 1), dtype=np.uint8)
+    tiles[::2] = random.integers(0, 256, (100, 8, 8, 1))
+    search = CopySearch(examples(tiles[:100]), examples(tiles[:0]))
+    assert (search.find(tiles[100:]).rate, search.find(tiles[:100]).rate) == (0, 0.5)
+
+
+def test_a_set_too_large_for_memory_gives_the_same_scores(monkeypatch):
+    pixels = np.random.default_rng(0).integers(0, 256, (50, 40, 40, 3), dtype=np.uint8)
+    held = CopySearch(examples(pixels[:40]), examples(pixels[:0])).find(pixels[35:])
+    monkeypatch.setattr("trainer.evaluation.copies.MOST_IMAGES_IN_MEMORY", 10)
+    streamed = CopySearch(examples(pixels[:40]), examples(pixels[:0])).find(pixels[35:])
+    assert streamed.rate == 5 / 15 and streamed.scores == pytest.approx(held.scores)
 
 
 def test_the_error_is_in_units_of_the_clean_image(trained):
@@ -86,4 +104,6 @@ def test_verdicts():
     assert "still falling" in verdict_of(rows(3, 2, 1))
     assert "levelled off" in verdict_of(rows(3, 2, 2.01)) and not warnings_of(rows(3, 2, 2.01))
     assert "50% above its best, at step 2" in verdict_of(rows(3, 2, 3))
-    assert "copies its training images. 40%" in verdict_of(rows(3, 2, copy_rate=0.4))
+    copying = verdict_of(rows(3, 2, copy_rate=0.03))
+    assert "copies its training images" in copying and "3%" in copying and "longer" not in copying
+    assert not warnings_of([row | {"basis": str(row["step"])} for row in rows(3, 2, 3)])

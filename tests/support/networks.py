@@ -35,6 +35,8 @@ class Faulty(Tiny):
                 next(self.parameters()).data += 1e-6
             if self.fault == "unrepeatable":
                 return output + 10 * (-1) ** self.calls
+            if self.fault == "spike":
+                return output + 100
             if self.fault == "nan":
                 return output * torch.nan
         return output

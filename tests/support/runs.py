@@ -40,6 +40,11 @@ def options(data, out, *more, network=NETWORK):
     return [*TINY.split(), *network.split(), *map(str, ("--data", data, "--out", out, *more))]
 
 
+def with_budget(arguments, *budget):
+    index = arguments.index("--steps")
+    return [*arguments[:index], *budget, *arguments[index + 2 :]]
+
+
 def train(data, out, *more, network=NETWORK):
     imago("train", *options(data, out, *more, network=network))
     return out

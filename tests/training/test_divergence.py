@@ -1,6 +1,7 @@
 import shutil
 import time
 
+import pytest
 import torch
 
 from tests.support.networks import faulty
@@ -30,6 +31,34 @@ def test_lasting_divergence_stops_and_names_the_step_and_the_last_good_checkpoin
     message = refusal("train", *options(shapes, tmp_path / "run", *faulty("nan", 10), "--steps", 100))
     assert "from step 10 to step 34" in message and "step_00000008" in message
     assert (saved_steps(tmp_path / "run"), status(tmp_path / "run")["state"]) == ([4, 8], "failed")
+
+
+@pytest.mark.parametrize("rate", [1, 3, 30])
+@pytest.mark.parametrize("steps", [20, 60])
+def test_a_finite_explosion_is_divergence_and_is_never_saved(shapes, tmp_path, capsys, rate, steps):
+    run = tmp_path / "run"
+    arguments = (
+        "--size",
+        8,
+        "--model.widths",
+        "8,16",
+        "--steps",
+        steps,
+        "--optimizer.lr",
+        rate,
+        "--checkpoint.every",
+        10,
+    )
+    assert "training diverged" in refusal(
+        "train", "--data", shapes, "--out", run, "--wandb.mode", "disabled", *arguments
+    )
+    assert (status(run)["state"], saved_steps(run)) == ("failed", [])
+    assert "longer run" not in capsys.readouterr().err
+
+
+def test_a_spike_that_passes_stops_nothing(shapes, tmp_path):
+    run = train(shapes, tmp_path / "run", *faulty("spike", 5, last=8))
+    assert (status(run)["state"], saved_steps(run)) == ("finished", [4, 12])
 
 
 def test_non_finite_weights_are_never_saved(shapes, tmp_path):

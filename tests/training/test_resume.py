@@ -1,11 +1,15 @@
 """A run is never lost, and never silently becomes another."""
 
+import errno
 import json
+import os
 import resource
 import shutil
+from pathlib import Path
 
 import pytest
 
+import trainer
 from tests.support.images import write_shapes
 from tests.support.runs import (
     assert_same_end,
@@ -20,6 +24,8 @@ from tests.support.runs import (
     train,
 )
 from trainer.config.layers import RECIPES
+from trainer.storage.run_folder import comparable_rows
+from trainer.training.state import TrainState
 
 SHARD = "shard-00000-of-00001.safetensors"
 
@@ -64,15 +70,6 @@ def test_a_finished_run_says_so_and_is_left_alone(shapes, run, capsys):
     train(shapes, run)
     assert "already finished" in capsys.readouterr().err
     assert snapshot(run) == before
-
-
-def test_the_stored_config_repeats_a_run_that_was_timed(shapes, tmp_path):
-    timed = options(shapes, tmp_path / "timed")
-    index = timed.index("--steps")
-    imago("train", *timed[:index], "--minutes", 0.02, *timed[index + 2 :])
-    imago("train", "--config", tmp_path / "timed" / "config.yaml", "--out", tmp_path / "again")
-    assert status(tmp_path / "timed")["step"] > 4
-    assert_same_end(tmp_path / "again", tmp_path / "timed")
 
 
 def test_a_changed_recipe_does_not_alter_a_run(shapes, trained, run, tmp_path, monkeypatch):
@@ -129,6 +126,41 @@ def test_pruning_keeps_the_newest_and_the_milestones(shapes, tmp_path):
     assert {path.suffix for path in tmp_path.glob("run/checkpoints/*/*")} == {".json", ".safetensors"}
 
 
+def test_milestones_outlast_a_change_of_their_interval(shapes, tmp_path):
+    run = train(shapes, tmp_path / "run", "--checkpoint.every", 1, "--checkpoint.keep", 2, "--checkpoint.milestones", 5)
+    imago("train", "--out", run, "--steps", 16, "--checkpoint.milestones", 7)
+    imago("train", "--out", run, "--steps", 20, "--checkpoint.milestones", 0)
+    assert {5, 10, 14, 19, 20} <= set(saved_steps(run)) and len(saved_steps(run)) <= 7
+
+
+def test_new_sampling_options_on_a_finished_run_are_kept_and_used(shapes, trained, run, capsys):
+    train(shapes, run, "--sampling.steps", 5)
+    assert "--sampling.steps" in capsys.readouterr().err
+    assert (status(run)["state"], losses(run)) == ("finished", losses(trained))
+    assert (run / "samples/final.png").read_bytes() != (trained / "samples/final.png").read_bytes()
+    assert (trainer.load(run).pixels(range(2), 0) == trainer.load(trained).pixels(range(2), 0, steps=5)).all()
+
+
+def test_pictures_of_steps_that_are_trained_again_are_removed(shapes, tmp_path):
+    def pictures():
+        return sorted(path.name for path in (run / "samples").iterdir())
+
+    run = train(shapes, tmp_path / "run", "--preview.every", 3)
+    (run / "samples/mine.png").touch()
+    train(shapes, rewind(run, 8), "--preview.every", 0, "--preview.final", 0)
+    assert pictures() == ["mine.png", "neighbours.png", "real.png", "step_00000003.png", "step_00000006.png"]
+    train(shapes, rewind(run, 0), "--seed", 1, "--preview.final", 0, "--eval.count", 0)
+    assert pictures() == ["mine.png", "real.png"] and not (run / "report.html").exists()
+
+
+def test_another_eval_count_leaves_the_errors_comparable(shapes, tmp_path):
+    watching = "--eval.every", 4, "--held-out", 12
+    changed = rewind(train(shapes, tmp_path / "changed", *watching, "--eval.count", 1), 8)
+    runs = [train(shapes, run, *watching, "--eval.count", 12) for run in (changed, tmp_path / "same")]
+    errors = [{row["step"]: row["held_out_error"] for row in comparable_rows(metrics(run))} for run in runs]
+    assert errors[0] == errors[1] and list(errors[0]) == [4, 8, 12]
+
+
 def test_saving_by_the_clock(shapes, tmp_path):
     more = "--checkpoint.every", 0, "--checkpoint.minutes", 1e-9
     assert saved_steps(train(shapes, tmp_path / "run", *more)) == [10, 11, 12]
@@ -146,6 +178,20 @@ def test_a_full_disk_is_explained_and_loses_nothing(shapes, trained, run):
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step_00000004", "step_00000008"]
     assert status(run)["state"] == "failed"
     assert_same_end(train(shapes, run), trained)
+
+
+def test_a_disk_with_no_room_for_a_new_file_still_gets_the_status(shapes, run, monkeypatch):
+    def fill_disk(state, batch):
+        monkeypatch.setattr(Path, "write_text", no_space)
+        advance(state, batch)
+
+    def no_space(path, *arguments, **keywords):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+
+    advance = TrainState.advance
+    monkeypatch.setattr(TrainState, "advance", fill_disk)
+    assert "No space left" in refusal("train", *options(shapes, rewind(run, 8)))
+    assert (status(run)["state"], status(run)["saved_step"]) == ("failed", 8) and "No space" in status(run)["error"]
 
 
 def test_another_network_or_other_data_is_refused(shapes, run, tmp_path):

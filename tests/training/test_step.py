@@ -5,8 +5,10 @@ import torch
 from torch import nn
 
 from trainer.build.state import build_ema
-from trainer.training.dropout import use_keyed_dropout
-from trainer.training.optimizer import MuonAdamW, learning_rate_factor
+from trainer.config.layers import new_config
+from trainer.training.dropout import set_dropout_rate, use_keyed_dropout
+from trainer.training.optimizer import MuonAdamW
+from trainer.training.schedule import Schedule
 
 
 @pytest.mark.parametrize("shape", [(64, 32), (32, 64), (32, 32, 3, 3)])
@@ -29,10 +31,33 @@ def test_muon_follows_torchs_own(shape):
     assert (ours[1].flatten(1) - theirs).norm() < 0.03 * moved  # torch iterates in bf16
 
 
+def planned(steps, warmup=3, decay=0.4):
+    return new_config({"steps": steps, "optimizer.warmup": warmup, "optimizer.decay": decay})
+
+
 def test_learning_rate_rises_holds_and_falls():
-    factors = [learning_rate_factor(step, 10, warmup=3, decay=0.4) for step in range(10)]
+    factors = [Schedule().factor(planned(10), step) for step in range(10)]
     assert factors == pytest.approx([0.25, 0.5, 0.75, 1, 1, 1, 1, 0.75, 0.5, 0.25])
-    assert {learning_rate_factor(step, 10, warmup=0, decay=0) for step in range(10)} == {1}
+    assert {Schedule().factor(planned(10, warmup=0, decay=0), step) for step in range(10)} == {1}
+
+
+@pytest.mark.parametrize(
+    ("step", "end", "expected"),
+    [(8, 12, [0.5, 0.375, 0.25, 0.125]), (4, 6, [1, 0.5]), (4, 8, [1, 0.9375, 0.625, 0.3125])],
+)
+def test_a_moved_end_makes_no_jump_in_the_learning_rate(step, end, expected):
+    schedule = Schedule()
+    schedule.move_end(planned(10), planned(end), step)
+    assert [schedule.factor(planned(end), each) for each in range(step, end)] == pytest.approx(expected)
+
+
+def test_the_dropout_rate_can_change_and_at_zero_drops_nothing():
+    network, x = nn.ModuleList([nn.Dropout(0.5)]), torch.ones(64, 64, 8, 8)
+    use_keyed_dropout(network).current = torch.arange(64)
+    for rate in (0.125, 0):
+        set_dropout_rate(network, rate)
+        assert ((network[0](x) == 0).float().mean(), network[0](x).mean()) == pytest.approx((rate, 1), abs=0.01)
+    assert torch.equal(network[0](x), x)
 
 
 def test_ema_has_the_width_that_was_asked_for():

@@ -5,7 +5,7 @@ import time
 
 from trainer import hardware
 from trainer.build.trial import Trial
-from trainer.config.pacing import FINAL_COUNTS, paced, review_steps
+from trainer.config.pacing import FINAL_COUNTS, FULL_SAMPLES, review_steps, steps_in_time, with_intervals
 from trainer.config.run import Config
 from trainer.pipeline import Pipeline
 from trainer.text import counted, format_bytes
@@ -16,7 +16,8 @@ TIMED_SECONDS = 5
 def dry_run(trial: Trial) -> dict[str, str]:
     run, config, device = trial.run, trial.config, trial.state.accelerator.device
     step_seconds = max(trial.ranks.gathered(trial.seconds_per_step(trial.steps_in(TIMED_SECONDS))))
-    config = config if config.steps else paced(config, run.facts, step_seconds, step=1, timed_steps=0)
+    if not config.steps:
+        config = with_intervals(config.updated({"steps": steps_in_time(config, run.facts, step_seconds)}), run.facts)
     assert config.steps
     started = time.monotonic()
     checkpoint_bytes = sum(file.stat().st_size for file in trial.saved().path.iterdir())
@@ -41,13 +42,13 @@ def dry_run(trial: Trial) -> dict[str, str]:
 def draw_largest_batch(pipeline: Pipeline, config: Config) -> None:
     """Previews and evaluation need memory of their own, whatever --batch and --accumulate are."""
     final = FINAL_COUNTS[0] if config.preview.final is None else config.preview.final
-    count = min(pipeline.batch_size, max(config.eval.count or 0, config.preview.count, final))
+    count = min(pipeline.batch_size, max(config.eval.count or 0, config.preview.count, final, FULL_SAMPLES))
     with hardware.memory_advice("drawing samples. Lower --eval.count, --preview.count and --preview.final."):
         pipeline.pixels(range(count), seed=0, steps=1)
 
 
 def most_checkpoints(config: Config) -> int:
-    """The newest, the milestones, the best, and one that is being written."""
+    """The newest, the milestones, the best, the last that does not copy, and one that is being written."""
     assert config.steps
     options = config.checkpoint
-    return options.keep + (config.steps // options.milestones if options.milestones else 0) + 2
+    return options.keep + (config.steps // options.milestones if options.milestones else 0) + 3

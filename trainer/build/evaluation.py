@@ -17,7 +17,7 @@ from trainer.data.image_set import ImageSet
 from trainer.data.pictures import save_picture
 from trainer.data.selection import relabelled
 from trainer.errors import UserError
-from trainer.evaluation.copies import find_copies
+from trainer.evaluation.copies import CopySearch
 from trainer.evaluation.features import FEATURE_NETWORKS
 from trainer.evaluation.scoring import MOST_BY_DEFAULT, default_count, in_shares, score, shuffled_rows
 from trainer.pipeline import Pipeline
@@ -122,13 +122,14 @@ def evaluate(
         result |= score(ranks, network, samples, subject.reference)
 
     def copying() -> dict[str, Any]:
-        training, path = real.distinct_train, neighbours or subject.neighbours
-        if (copies := find_copies(samples, training, real.held_out, device)) is None:
+        search, path = CopySearch(real.distinct_train, real.held_out, device), neighbours or subject.neighbours
+        if not search.can_judge:
             return {"copy_rate": None}
+        copies = search.find(samples)
         if path and (neighbours or os.access(path.parent, os.W_OK)):
-            save_picture(copies.picture(samples, training), path)
+            save_picture(search.picture(copies), path)
         else:
             path = None
-        return {"copy_rate": copies.rate, "unseen_copy_rate": copies.false_alarm_rate, "neighbours": path and str(path)}
+        return {"copy_rate": copies.rate, "unseen_copy_rate": search.false_alarm_rate, "neighbours": path and str(path)}
 
     return result | ranks.from_main(copying)

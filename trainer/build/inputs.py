@@ -21,6 +21,7 @@ from trainer.models.codecs import Codec
 from trainer.ranks import Ranks
 from trainer.storage.autoencoder import find_autoencoder
 from trainer.storage.checkpoint import Checkpoint
+from trainer.storage.choice import announce
 from trainer.storage.diffusers_format import import_diffusers
 from trainer.storage.hub import fetch
 from trainer.storage.opening import open_model
@@ -93,6 +94,7 @@ def open_init(ranks: Ranks, init: str) -> tuple[SavedModel, Pin]:
 
     commit = ranks.from_main(lambda: opened(None)[1])  # one download, and one message if it fails
     model, _ = opened(commit)
+    announce(model)
     return model, init_pin(model) | at_commit(commit)
 
 

@@ -36,7 +36,7 @@ def build_process(options: DiffusionConfig, shape: tuple[int, int, int]) -> Proc
 
 def build_network(config: Config, inputs: int, outputs: int, conditions: int) -> nn.Module:
     model = config.model
-    widths, depth, patch, dropout = model.widths or (), model.depth or 1, model.patch or 1, model.dropout or 0.0
+    widths, depth, patch, dropout = model.widths or (), model.depth or 1, model.patch or 1, model.dropout_at(1)
     match model.kind:
         case "unet":
             return UNet(inputs, outputs, conditions, widths, depth, patch, dropout, model.attended or 0)
@@ -99,4 +99,4 @@ def build_pipeline(model: SavedModel, device: torch.device, precision: str, trus
         raise UserError(
             f"the weights of {model.origin} do not fit the network that its config describes: {error}"
         ) from None
-    return Pipeline(denoiser.to(device).eval().requires_grad_(False), codec, config, model.classes)
+    return Pipeline(denoiser.to(device).eval().requires_grad_(False), codec, config, model.classes, origin=model.origin)

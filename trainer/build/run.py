@@ -15,9 +15,9 @@ from trainer import hardware
 from trainer.build.fine_tuning import inherit_weights
 from trainer.build.inputs import open_inputs
 from trainer.build.model import build_denoiser
-from trainer.build.state import build_state, fit_process
+from trainer.build.state import build_state, fit_process, silence_augmentation
 from trainer.config.checks import check_batch, check_network
-from trainer.config.derive import derived, protection_needed, sharpened
+from trainer.config.derive import derived, sharpened
 from trainer.config.flags import Options
 from trainer.config.resume import differences, rebudgeted
 from trainer.config.run import Config
@@ -31,6 +31,7 @@ from trainer.storage.checkpoint import Checkpoint, newest_good, remove_partial
 from trainer.storage.run_folder import RunFolder
 from trainer.training.data import RunData
 from trainer.training.latents import encoded
+from trainer.training.schedule import Schedule
 from trainer.training.state import TrainState
 
 logger = logging.getLogger(__name__)
@@ -50,8 +51,9 @@ class Run:
     def batches(self, first_step: int) -> Iterator[Batch]:
         config = self.state.config
         assert config.batch
-        options = config.dataset.flip, config.diffusion.label_dropout, config.diffusion.augment or 0
-        stream = Stream(self.state.examples, config.batch, config.seed, *options)
+        stream = Stream(
+            self.state.examples, config.batch, config.seed, config.dataset.flip, config.diffusion.label_dropout
+        )
         return iter(self.state.accelerator.prepare(stream.loader(first_step)))
 
     def summary(self) -> dict[str, str]:
@@ -60,6 +62,8 @@ class Run:
         images = f"{facts.images:,} images at {format_size(config.image_size)} px, {len(self.held_out)} held out"
         parameters = sum(parameter.numel() for parameter in self.state.denoiser.parameters())
         budget = f"{config.steps:,} steps" if config.steps else f"{config.minutes:g} minutes"
+        if config.epochs and not config.steps:
+            budget += f" or {config.epochs:,g} epochs, whichever is less,"
         return {
             "Devices": hardware.describe(self.state.accelerator.device, facts.ranks),
             "Precision": config.precision,
@@ -102,14 +106,16 @@ def facts_of(config: Config, data: RunData, codec: Codec, device: torch.device, 
     return Facts(*counts, shape, len(data.selection.classes), ranks.count, device.type == "cuda", flops)
 
 
-def extended(stored: Config, given: Options, step: int, facts: Facts) -> Config:
-    config = rebudgeted(stored, given, step, facts)
-    if config == stored:
+def extended(stored: Config, given: Options, checkpoint: Checkpoint | None, facts: Facts) -> Config:
+    if checkpoint is None:
+        return rebudgeted(stored, given, stored, 0, 0, facts)
+    config = rebudgeted(stored, given, checkpoint.config, checkpoint.step, Schedule.of(checkpoint).seconds, facts)
+    if config.budget == checkpoint.config.budget:
         return config
-    if protection_needed(config, facts) > protection_needed(stored, facts) + 0.5:
+    if config.regularize and not config.is_steered:
         logger.warning(
-            "This run keeps the network and the protection against copying that suited its first budget. For one "
-            "this long, pass --init with this run and a new --out, which adds protection and keeps what was learned."
+            "This run's dropout and augmentation are fixed, so they cannot rise if it begins to memorise. "
+            "For that, pass --init with this run and a new --out, which keeps what was learned."
         )
     return sharpened(config, given, facts)
 
@@ -133,7 +139,7 @@ def build_run(
     if is_new:
         config = derived(config.filled({"held_out": len(data.held_out)}), facts)
     else:
-        config = extended(config, given, checkpoint.step if checkpoint else 0, facts)
+        config = extended(config, given, checkpoint, facts)
     if source:
         config = sharpened(config, given, facts)
     check_network(config, codec.stride)
@@ -145,6 +151,8 @@ def build_run(
     denoiser = build_denoiser(config, codec, classes)
     if not checkpoint:
         fit_process(denoiser, examples)
+    if config.diffusion.augment == "auto":
+        silence_augmentation(denoiser)
     if source:
         inherit_weights(denoiser, config, classes, source)
     state = build_state(config, accelerator, denoiser, codec, classes, examples, passes(config, facts))

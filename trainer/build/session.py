@@ -2,12 +2,12 @@
 
 import logging
 from contextlib import closing
-from functools import partial
 
 from trainer.build.run import Run
 from trainer.build.sharing import write_shared
 from trainer.claim import Claim
-from trainer.config.run import Config
+from trainer.config.flags import flag
+from trainer.config.resume import WATCHING
 from trainer.data.image_list import write_list
 from trainer.data.pictures import grid, save_picture
 from trainer.errors import StoppedError, UserError
@@ -16,15 +16,19 @@ from trainer.evaluation.verdict import verdict_of
 from trainer.hardware import peak_memory
 from trainer.progress import Progress
 from trainer.ranks import Ranks
+from trainer.storage.choice import announce
+from trainer.storage.copy_history import CopyHistory
 from trainer.storage.opening import open_model
+from trainer.training.copy_check import CopyCheck
 from trainer.training.failures import recording_failure
 from trainer.training.journal import Journal
-from trainer.training.loop import Clock, Loop, Task
+from trainer.training.loop import UNTIMED_STEPS, Clock, Loop, Task
+from trainer.training.pace import Pace
 from trainer.training.profiling import Profile
 from trainer.training.review import Evaluate, Preview
 from trainer.training.saving import Saver
 from trainer.training.stopping import StopRequest
-from trainer.training.tasks import UNTIMED_STEPS, Log, Pace, Save
+from trainer.training.tasks import Log, Save, is_checked
 from trainer.training.wandb_mirror import WandbMirror
 
 logger = logging.getLogger(__name__)
@@ -36,12 +40,16 @@ class Session:
         self.first_step = run.checkpoint.step if run.checkpoint else 0
         self.clock = Clock()
         self.journal: Journal | None = None
+        self.evaluate = Evaluate(ranks, run.folder, run.facts, run.held_out, run.data.held_out_fingerprint)
 
     def train(self) -> None:
         if self.ranks.from_main(self.was_finished):
-            message = "%s is already finished, at step %d. A longer budget would continue it."
-            logger.info(message, self.folder.path, self.first_step)
-            return
+            assert self.run.checkpoint
+            self.state.config = self.state.config.updated(self.run.checkpoint.config.budget)
+            if not self.ranks.from_main(self.reopen):
+                message = "%s is already finished, at step %d. A longer budget would continue it."
+                logger.info(message, self.folder.path, self.first_step)
+                return
         has_failed = True
         with StopRequest(self.state.config.stop, self.folder.stop_file) as stop:
             try:
@@ -63,28 +71,43 @@ class Session:
             raise UserError(f"{self.folder.path} is at step {self.first_step}, past a budget of {steps} steps")
         return steps is not None and self.first_step >= steps and is_wrapped_up
 
+    def reopen(self) -> bool:
+        """Takes a finished run back to before its last pictures and measurements, if their options have changed."""
+        options, stored = self.state.config.options(), (self.folder.read_config() or self.state.config).options()
+        watching = [name for name in options if name.startswith(WATCHING) and not name.startswith("stop.")]
+        if not (changed := [flag(name) for name in watching if options[name] != stored[name]]):
+            return False
+        logger.info("The run is finished. Its end is measured and drawn again, with the new %s.", ", ".join(changed))
+        self.folder.update_status(state="running")
+        self.folder.write_metrics(row for row in self.folder.metrics() if row["step"] < self.first_step)
+        return True
+
     def train_and_save(self, stop: StopRequest) -> str | None:
         """Returns the reason, if it stopped early."""
-        state, ranks, folder = self.state, self.ranks, self.folder
+        state, ranks, folder, facts = self.state, self.ranks, self.folder, self.run.facts
         self.resume()
         stop.watch(state)
         saver = Saver(folder, self.claim, ranks, self.run.provenance, state.step)
         profile = Profile(ranks, folder, state.config.profile, earliest_step=state.step + UNTIMED_STEPS)
+        copy_check = CopyCheck(ranks, folder, self.run.data, facts, state.accelerator.device)
         reason = None
         with closing(Progress("Step", state.config.steps, state.step)) as progress, closing(profile):
             tasks: list[Task] = [
-                Pace(ranks, self.clock, self.run.facts, partial(self.on_paced, progress)),
-                Save(saver),
+                Pace(ranks, self.clock, facts, self.is_suspect, state.step),
+                Save(saver, facts),
                 Log(ranks, self.clock, progress, state.step),
                 profile,
-                Evaluate(ranks, folder, self.run.data, self.run.held_out),
-                Preview(ranks, folder, self.run.facts),
+                self.evaluate,
+                copy_check,
+                Preview(ranks, folder, facts),
             ]
-            loop = Loop(state, tasks, self.commit, ranks, saver, stop, self.clock, progress)
+            loop = Loop(state, tasks, self.commit, self.on_replanned, ranks, saver, stop, self.clock, progress)
             try:
                 ranks.each(stop.check)
                 if state.step and ranks.from_main(lambda: all(row["step"] != state.step for row in folder.metrics())):
                     loop.run_tasks()
+                elif is_checked(state, facts) and not state.is_finished:
+                    copy_check.run(state)  # the checkpoint was written before this check steered the run
                 loop.train(self.run.batches(self.first_step))
             except StoppedError as stopped:
                 reason = str(stopped)
@@ -104,10 +127,14 @@ class Session:
         if self.run.checkpoint:
             self.state.restore(self.run.checkpoint)
 
-    def on_paced(self, progress: Progress, config: Config) -> None:
-        progress.total = config.steps
+    def is_suspect(self) -> bool:
+        return self.journal is not None and CopyHistory.of(self.journal.rows).suspect_from is not None
+
+    def on_replanned(self) -> None:
+        config = self.state.config
         if self.journal:
-            logger.info("%g minutes come to %d steps.", config.minutes, config.steps)
+            if self.journal.config.steps is None:
+                logger.info("The budget comes to about %d steps.", config.steps)
             self.journal.record_config(config)
 
     def commit(self, row: dict[str, float]) -> None:
@@ -126,6 +153,7 @@ class Session:
             self.folder.update_status(wandb_step=0)
             write_list(self.folder.images_file, data.selection, data.images, data.held_images)
             save_picture(grid(data.train.spread(32).gather().numpy(), COLUMNS), self.folder.picture("real"))
+        self.evaluate.update_earlier_rows(self.state)
         wandb = WandbMirror(self.state.accelerator, config, self.folder, wandb_id)
         self.journal = Journal(self.folder, wandb, config, data.selection.classes, self.first_step, self.run.summary)
 
@@ -136,9 +164,13 @@ class Session:
         self.folder.update_status(state=outcome, step=step, seconds=seconds, peak_memory=memory)
         self.folder.stop_file.unlink(missing_ok=True)
         if stop_reason:
-            logger.info("Stopped by %s, and saved at step %d. The same command continues.", stop_reason, step)
+            saved = self.folder.status().get("saved_step", 0)
+            logger.info("Stopped by %s, and saved at step %d. The same command continues.", stop_reason, saved)
             return
         logger.info("Finished at step %d. %s", step, verdict_of(self.journal.rows))
+        history = CopyHistory.of(self.journal.rows)
+        if self.state.config.regularize and not history.is_cleared(step):
+            announce(open_model(str(self.folder.path)))
         if self.state.config.wandb.artifact:
             model = open_model(str(self.folder.path))
             self.journal.wandb.upload_model(lambda scratch: write_shared(model, scratch))

@@ -12,10 +12,12 @@ from ema_pytorch.post_hoc_ema import sigma_rel_to_gamma
 
 from trainer import hardware
 from trainer.config.run import Config
+from trainer.data.augmentation import AUGMENTATIONS
 from trainer.data.batches import Examples
 from trainer.diffusion.denoiser import Denoiser
 from trainer.errors import UserError
 from trainer.models.codecs import Codec
+from trainer.models.layers import ConditionEmbedding
 from trainer.pipeline import Pipeline
 from trainer.training.dropout import use_keyed_dropout
 from trainer.training.optimizer import MuonAdamW
@@ -57,6 +59,13 @@ def build_accelerator(config: Config, is_precision_given: bool) -> tuple[Acceler
 def fit_process(denoiser: Denoiser, examples: Examples) -> None:
     sample = examples.spread(max(16, VALUES_TO_FIT // examples.array[0].size))
     denoiser.process.fit(sample.clean(sample.gather()))
+
+
+def silence_augmentation(denoiser: Denoiser) -> None:
+    """Augmentation sets in late, when random vectors for it would upset all that the network has learned."""
+    for module in denoiser.modules():
+        if isinstance(module, ConditionEmbedding) and module.vectors is not None:
+            module.vectors.data[-AUGMENTATIONS:] = 0
 
 
 def build_ema(denoiser: Denoiser, length: float) -> EMA:

@@ -14,9 +14,8 @@ from trainer.errors import UserError
 from trainer.ranks import Ranks
 from trainer.storage.checkpoint import Checkpoint, checkpoint_path
 from trainer.storage.run_folder import RunFolder
-from trainer.training.loop import MOST_SKIPPED_IN_A_ROW
+from trainer.training.loop import UNTIMED_STEPS
 from trainer.training.saving import Saver
-from trainer.training.tasks import UNTIMED_STEPS
 
 MOST_TIMED_STEPS = 1000
 
@@ -54,10 +53,13 @@ class Trial:
         started = time.perf_counter()
         for _ in range(steps):
             self.state.advance(next(self.batches))
-        skipped = self.state.skipped_in_a_row
-        if skipped >= (MOST_SKIPPED_IN_A_ROW if self.state.accelerator.scaler else 2):
-            raise UserError(f"training diverged: no gradient of the last {skipped} steps was finite")
-        return (time.perf_counter() - started) / steps
+        seconds = time.perf_counter() - started
+        self.check_divergence()
+        return seconds / steps
+
+    def check_divergence(self) -> None:
+        if divergence := self.state.divergence(is_last=True):
+            raise UserError(f"training diverged: {divergence}")
 
     def steps_in(self, seconds: float) -> int:
         """Never more than the run itself would take."""
@@ -66,6 +68,8 @@ class Trial:
 
     def saved(self) -> Checkpoint:
         """Saves, and reads the result back on every rank."""
+        self.state.read_losses(self.ranks)
+        self.check_divergence()
         self.saver.save(self.state)
         self.saver.wait()
         path = checkpoint_path(self.run.folder.checkpoints, self.state.step)

@@ -1,7 +1,6 @@
 """Arguments that several commands take."""
 
 import argparse
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,24 +10,24 @@ if TYPE_CHECKING:
     from trainer.pipeline import Pipeline
     from trainer.storage.saved_model import SavedModel
 
-logger = logging.getLogger(__name__)
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN", help="A run, a checkpoint, an export or a diffusers pipeline.")
-    parser.add_argument(
-        "--best", action="store_true", help="Take the checkpoint of lowest held-out error, not the newest."
-    )
+    choice = parser.add_argument_group("checkpoint", "Of a run, by default the newest that does not copy its images.")
+    choice.add_argument("--newest", action="store_true", help="Take the newest checkpoint, even if it copies.")
+    choice.add_argument("--best", action="store_true", help="Take the checkpoint of lowest held-out error.")
     parser.add_argument("--trust-code", action="store_true", help="Import the network that the model names.")
     parser.add_argument("--precision", choices=["auto", "bf16", "fp16", "fp32"], default="auto", help="Of the network.")
 
 
 def open_source(arguments: argparse.Namespace) -> "SavedModel":
+    from trainer.storage.choice import announce
     from trainer.storage.opening import open_model
 
-    model = open_model(arguments.source, arguments.best)
-    logger.info("Using %s", model.origin)
+    model = open_model(arguments.source, arguments.best, arguments.newest)
+    announce(model)
     return model
 
 

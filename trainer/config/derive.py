@@ -2,6 +2,7 @@
 
 import math
 
+from trainer.config.budget import with_budget
 from trainer.config.flags import Options
 from trainer.config.pacing import with_intervals
 from trainer.config.run import Config
@@ -11,12 +12,8 @@ FINE_TUNING_SLOWDOWN = 3
 
 
 def derived(config: Config, facts: Facts) -> Config:
-    if not (config.steps or config.epochs or config.minutes):
-        config = config.updated({"minutes": 15 if config.data else 2.5})
     config = config.filled({"size": config.image_size, "batch": default_batch(config, facts)})
-    assert config.batch
-    if config.epochs:
-        config = config.filled({"steps": math.ceil(config.epochs * facts.images / config.batch)})
+    config = with_budget(config, facts)
     config = config.filled(network(config, facts))
     config = config.filled(training(config, facts))
     return with_intervals(config, facts) if config.steps else config
@@ -34,13 +31,13 @@ def default_batch(config: Config, facts: Facts) -> int:
 def training(config: Config, facts: Facts) -> Options:
     assert config.batch
     _, height, width = facts.shape
-    steps, protection = images_to_see(config, facts) / config.batch, protection_needed(config, facts)
+    steps = images_to_see(config, facts) / config.batch
     narrowness = min(1, 48 / (config.model.widths or [64])[0])
     rate = 6e-3 * narrowness**0.5 if config.optimizer.kind == "muon" else 2e-3 * narrowness
     rate *= min(1.5, config.batch / 32) ** 0.5 * min(1, 1000 / steps) ** 0.25
     return {
-        "model.dropout": round(0.15 * protection, 2),
-        "diffusion.augment": round(0.2 * protection, 2),
+        "model.dropout": "auto" if config.regularize and config.model.kind != "custom" else 0,
+        "diffusion.augment": "auto" if config.regularize else 0,
         "diffusion.noise_mean": round(noise_mean(config) + 0.25 * math.log(max(1, height * width / 32**2)), 2),
         "optimizer.lr": float(f"{rate / (FINE_TUNING_SLOWDOWN if config.init else 1):.2g}"),
         "optimizer.weight_decay": 0.01,
@@ -48,12 +45,6 @@ def training(config: Config, facts: Facts) -> Options:
         "optimizer.ema_length": 0.05 if steps < 5000 else 0.08,
         "sampling.sigma_min": sigma_min(config, facts),
     }
-
-
-def protection_needed(config: Config, facts: Facts) -> float:
-    """From nothing at 200 passes over the data to 1 at 800: until a model would copy, it only does harm."""
-    passes = images_to_see(config, facts) / facts.distinct_images
-    return min(1, math.log2(max(passes / 200, 1)) / 2) if config.regularize else 0
 
 
 def sigma_min(config: Config, facts: Facts) -> float:

@@ -3,7 +3,7 @@
 import argparse
 import difflib
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -55,7 +55,9 @@ def choices(annotation: Any) -> list[str]:
         return ["on", "off"]
     if get_origin(annotation) is Literal:
         return [str(value) for value in get_args(annotation)]
-    return [choice for inner in get_args(annotation) for choice in choices(inner)]
+    alternatives = [choices(inner) for inner in get_args(annotation) if inner is not type(None)]
+    is_open = get_origin(annotation) is Union and not all(alternatives)
+    return [] if is_open else [choice for inner in alternatives for choice in inner]
 
 
 def describe_default(field: FieldInfo) -> str:

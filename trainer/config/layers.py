@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ruamel.yaml import YAML, YAMLError
 
+from trainer.config.budget import PLANNED, as_edited
 from trainer.config.flags import Options, flag, flatten, validate
-from trainer.config.run import BUDGETS, PATH_OPTIONS, Config
+from trainer.config.run import BUDGETS, PATH_OPTIONS, Config, without_retired
 from trainer.config.section import format_size
 from trainer.errors import UserError
 from trainer.text import without_secrets
@@ -22,7 +23,13 @@ def read_yaml(path: Path) -> Options:
         content = YAML(typ="safe").load(path.read_bytes())
         if not isinstance(content, dict | None):
             raise UserError("expected lines of the form `option: value`")
-        return flatten(content or {}, Config)
+        planned = content.pop(PLANNED, None) if content else None
+        options = flatten(without_retired(content or {}), Config)
+        if isinstance(planned, dict):
+            return options | as_edited(options, planned)
+        if options.get("epochs") and options.get("minutes"):
+            raise UserError("give one budget, not epochs and minutes")
+        return options
     except (OSError, YAMLError, UserError) as error:
         raise UserError(f"cannot read the config {path}: {error}") from None
 
@@ -39,8 +46,6 @@ def given_options(flags: Options, file: Path | None) -> Options:
     if len(budgets := [flag(name) for name in BUDGETS if name in flags]) > 1:
         raise UserError(f"give one budget, not {' and '.join(budgets)}")
     given = overlaid(read_yaml(file) if file else {}, flags)
-    if given.get("epochs") and given.get("minutes"):
-        raise UserError(f"give one budget in {file}, not epochs and minutes")
     if given.get("model.target"):
         given.setdefault("model.kind", "custom")
     for name in PATH_OPTIONS:

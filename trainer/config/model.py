@@ -7,6 +7,9 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 
 from trainer.config.section import Counts, Probability, Section
 
+# What `auto` comes to at full strength.
+MOST_DROPOUT, MOST_AUGMENTATION = 0.15, 0.5
+
 
 def _json_object(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
@@ -23,8 +26,8 @@ class ModelConfig(Section):
     """Side of the patches that the lean U-Net or the transformer works on."""
     attended: NonNegativeInt | None = None
     """How many of the lean U-Net's lowest levels have attention."""
-    dropout: Probability | None = None
-    """Dropout rate."""
+    dropout: Probability | Literal["auto"] | None = None
+    """Dropout rate. By default `auto`, which starts at 0 and rises when the model begins to memorise."""
     checkpointing: bool = False
     """Recompute the transformer's activations in the backward pass, to save memory."""
     target: str | None = None
@@ -33,6 +36,10 @@ class ModelConfig(Section):
     """Further arguments for your own network or for UNet2DModel, as a JSON object."""
     autoencoder: str | None = None
     """Train on the latents of this diffusers AutoencoderKL: a folder or a Hub id."""
+
+    def dropout_at(self, strength: float) -> float:
+        """It rises ahead of the augmentation, which sets the samples back more when it begins."""
+        return MOST_DROPOUT * strength**0.25 if self.dropout == "auto" else self.dropout or 0.0
 
 
 class DiffusionConfig(Section):
@@ -56,8 +63,11 @@ class DiffusionConfig(Section):
     """DDPM: what the network predicts."""
     label_dropout: Probability = 0.1
     """Share of labels hidden in training, which is what makes guidance possible."""
-    augment: Probability | None = None
-    """Chance of each non-leaking augmentation."""
+    augment: Probability | Literal["auto"] | None = None
+    """Chance of each non-leaking augmentation. By default `auto`, which rises with the dropout."""
+
+    def augment_at(self, strength: float) -> float:
+        return MOST_AUGMENTATION * strength if self.augment == "auto" else self.augment or 0.0
 
 
 class SamplingConfig(Section):

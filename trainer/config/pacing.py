@@ -4,13 +4,20 @@ Costs are counted in passes of the network over one image. A training step takes
 """
 
 import math
+from collections.abc import Iterator
+from itertools import count, takewhile
 
+from trainer.config.budget import steps_of_epochs
+from trainer.config.flags import Options
 from trainer.config.run import Config
 from trainer.config.sizing import Facts, flops_per_image
 
 PREVIEW_SHARE, EVALUATION_SHARE, MOST_REVIEWS = 0.015, 0.0175, 25
 FINAL_PREVIEW_SHARE, FINAL_COUNTS = 0.03, (32, 24, 16, 8)
-COPY_CHECK_STEPS = 8
+FIRST_CHECK_PASSES, FIRST_CHECK_STEP, CHECK_SPACING = 32, 64, 2**0.5
+# A first look; the fewest samples that can show a rate to be under 2%; and the most that are drawn to settle it.
+QUICK_SAMPLES, FULL_SAMPLES, MOST_SAMPLES = 32, 160, 960
+CHECK_SHARE, LAST_CHECK_SHARE, MOST_CHECK_STEPS = 0.025, 0.25, 50
 ERROR_CALLS = 3 * 6  # three sets of weights or images, at six noise levels
 DECODER_FLOPS_PER_PIXEL = 1e7  # of Stable Diffusion's autoencoder
 
@@ -20,17 +27,41 @@ def step_cost(config: Config, facts: Facts) -> float:
     return 3 * config.batch / facts.ranks
 
 
-def review_cost(config: Config, facts: Facts, count: int, calls: int) -> float:
-    """Of `count` images, decoded, after so many network calls. On a GPU an eager call is never quick, however small."""
-    passes = max(count, step_cost(config, facts) / 2) if facts.on_gpu and count else count
-    decoding = DECODER_FLOPS_PER_PIXEL * math.prod(config.image_size) * bool(config.model.autoencoder)
-    return passes * calls + count * decoding / (flops_per_image(config, facts) / 3)
+def passes_per_call(config: Config, facts: Facts, count: int) -> float:
+    """On a GPU an eager call is never quick, however small."""
+    return max(count, step_cost(config, facts) / 2) if facts.on_gpu and count else count
 
 
 def preview_cost(config: Config, facts: Facts, count: int) -> float:
     sampling = config.sampling
     calls = sampling.steps * (1 + (facts.classes > 0 and sampling.guidance != 1)) * (1 + (sampling.sampler == "heun"))
-    return review_cost(config, facts, count, calls)
+    decoding = DECODER_FLOPS_PER_PIXEL * math.prod(config.image_size) if config.model.autoencoder else 0
+    return calls * passes_per_call(config, facts, count) + count * decoding / (flops_per_image(config, facts) / 3)
+
+
+def check_sampling(config: Config) -> Options:
+    """Copies are sought in what users will draw, since fewer steps hide half of them. Only a slow sampler gives way."""
+    return {"sampler": "dpmpp-2m-sde", "steps": 24} if config.sampling.steps > MOST_CHECK_STEPS else {}
+
+
+def check_cost(config: Config, facts: Facts, count: int) -> float:
+    sampling = {f"sampling.{name}": value for name, value in check_sampling(config).items()}
+    return preview_cost(config.updated(sampling) if sampling else config, facts, count)
+
+
+def check_steps(config: Config, facts: Facts, until: float) -> Iterator[int]:
+    """When a run looks for copying. Memorising grows with the logarithm of the passes, and the budget has no say."""
+    assert config.batch
+    first = max(FIRST_CHECK_STEP, FIRST_CHECK_PASSES * facts.distinct_images / config.batch)
+    steps = (round(first * CHECK_SPACING**index) for index in count())
+    return takewhile(lambda step: config.regularize and step <= until, steps)
+
+
+def most_check_samples(config: Config, facts: Facts, step: int) -> int:
+    """The last check decides whether the last checkpoint is handed out, so it may take longer, unless time is short."""
+    share = LAST_CHECK_SHARE if step == config.steps and not config.minutes else CHECK_SHARE
+    further = share * step * step_cost(config, facts) / check_cost(config, facts, FULL_SAMPLES)
+    return min(MOST_SAMPLES, FULL_SAMPLES * (1 + int(further)))
 
 
 def final_count(config: Config, facts: Facts, steps: float) -> int:
@@ -41,17 +72,27 @@ def final_count(config: Config, facts: Facts, steps: float) -> int:
 
 
 def evaluation_cost(config: Config, facts: Facts, count: int) -> float:
-    return review_cost(config, facts, count, ERROR_CALLS + COPY_CHECK_STEPS)
+    return check_cost(config, facts, count) + ERROR_CALLS * passes_per_call(config, facts, count)
+
+
+def closing_steps(config: Config, facts: Facts, steps: float, is_suspect: bool = False) -> float:
+    """How many training steps would take as long as the pictures and measurements at the end of so many."""
+    cost = preview_cost(config, facts, final_count(config, facts, steps))
+    cost += evaluation_cost(config, facts, config.eval.count or 0)
+    if is_suspect:
+        cost += check_cost(config, facts, max(0, FULL_SAMPLES - (config.eval.count or 0)))
+    return cost / step_cost(config, facts)
 
 
 def review_steps(config: Config, facts: Facts) -> float:
-    """How many training steps would take as long as all of a run's previews and evaluations."""
+    """The same for all of a run's previews, evaluations and checks."""
     assert config.steps
     preview, evaluation = config.preview, config.eval
     previews, evaluations = ((config.steps - 1) // every if every else 0 for every in (preview.every, evaluation.every))
-    cost = previews * preview_cost(config, facts, preview.count)
-    cost += preview_cost(config, facts, final_count(config, facts, config.steps))
-    return (cost + (evaluations + 1) * evaluation_cost(config, facts, evaluation.count or 0)) / step_cost(config, facts)
+    checks = len(list(check_steps(config, facts, config.steps)))
+    cost = previews * preview_cost(config, facts, preview.count) + checks * check_cost(config, facts, QUICK_SAMPLES)
+    cost += evaluations * evaluation_cost(config, facts, evaluation.count or 0)
+    return cost / step_cost(config, facts) + closing_steps(config, facts, config.steps)
 
 
 def with_intervals(config: Config, facts: Facts) -> Config:
@@ -73,13 +114,12 @@ def with_intervals(config: Config, facts: Facts) -> Config:
     )
 
 
-def paced(config: Config, facts: Facts, seconds_per_step: float, step: int, timed_steps: int) -> Config:
-    """Fixes the step count of a budget in minutes, leaving time for previews and evaluation."""
+def steps_in_time(
+    config: Config, facts: Facts, seconds_per_step: float, step: int = 0, seconds: float = 0, is_suspect: bool = False
+) -> int:
+    """The step that a budget in minutes will end at, with `seconds` of it spent at `step`. It leaves time to review."""
     assert config.minutes
-    affordable = 60 * config.minutes / seconds_per_step
-    final = preview_cost(config, facts, final_count(config, facts, affordable)) / step_cost(config, facts)
-    steps = max(affordable / 2, affordable * (1 - PREVIEW_SHARE - EVALUATION_SHARE) - final, step)
-    if config.optimizer.decay < 1:
-        # The timed steps took the full rate, so the fall must begin after them for config.yaml to repeat the run.
-        steps = max(steps, timed_steps / (1 - config.optimizer.decay))
-    return with_intervals(config.updated({"steps": math.ceil(steps)}), facts)
+    affordable = (60 * config.minutes - seconds) / seconds_per_step
+    closing = closing_steps(config, facts, max(1, step + affordable), is_suspect)
+    steps = max(step + affordable * (1 - PREVIEW_SHARE - EVALUATION_SHARE) - closing, (step + affordable) / 2)
+    return math.ceil(min(max(steps, step + 1), steps_of_epochs(config, facts) or math.inf))

@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+from trainer.config.budget import asked_for, steps_of_epochs
 from trainer.config.flags import Options, flag
 from trainer.config.pacing import with_intervals
 from trainer.config.run import BUDGETS, UNRECORDED, Config
@@ -13,7 +14,7 @@ LOCATING = ("data", "dataset.name", "dataset.split", "dataset.revision", "init",
 EXECUTION = ("precision", "accumulate", "compile", "cuda_graphs", "compress_gradients", "deterministic")
 PER_LAUNCH = (*UNRECORDED, *EXECUTION, "model.checkpointing")
 WATCHING = ("sampling.", "checkpoint.", "log.", "preview.", "eval.", "stop.", "wandb.")
-HARMLESS = (*LOCATING, *PER_LAUNCH, *WATCHING, "optimizer.warmup_from")
+HARMLESS = (*LOCATING, *PER_LAUNCH, *WATCHING)
 
 
 def differences(stored: Config, given: Options, harmless: tuple[str, ...] = HARMLESS + BUDGETS) -> list[str]:
@@ -39,27 +40,37 @@ def has_only_moved(name: str, before: object, after: object) -> bool:
 
 def continued(stored: Config, given: Options) -> Config:
     """The stored config with the harmless changes. Recipes and rules play no part, so new defaults alter no old run."""
-    kept = (*BUDGETS, "init", "optimizer.warmup_from")
+    kept = (*BUDGETS, "init")
     return stored.updated({name: value for name, value in given.items() if value is not None and name not in kept})
 
 
-def rebudgeted(config: Config, given: Options, step: int, facts: Facts) -> Config:
-    """Applies a changed budget to a run that has reached `step`."""
-    assert config.batch
-    unit = next((name for name in BUDGETS if given.get(name)), None)
-    if unit is None or given[unit] == getattr(config, unit):
-        return config
-    amount = given[unit]
-    if unit == "minutes":
-        steps = round(config.steps * amount / config.minutes) if config.steps and config.minutes else None
+def changed_budget(asked: Options, saved: Config, is_replanned: bool) -> Options | None:
+    """None if the budget is still the checkpoint's. Other steps are no request where the run has moved them itself."""
+    own = asked_for(saved.budget)
+    if asked_for(asked) != own and not ("steps" in own and asked["steps"]):
+        return asked_for(asked)
+    is_edited = asked["steps"] and saved.steps and asked["steps"] != saved.steps
+    return {"steps": asked["steps"]} if is_edited and not is_replanned else None
+
+
+def rebudgeted(config: Config, given: Options, saved: Config, step: int, seconds: float | None, facts: Facts) -> Config:
+    """Applies the budget of the command, or else of config.yaml, to a checkpoint with the config `saved`.
+
+    `seconds` is the time that its `step` steps took, which format 1 does not record.
+    """
+    asked = {unit: given.get(unit) for unit in BUDGETS}
+    is_replanned = bool(saved.minutes) and seconds is not None
+    if not (budget := changed_budget(asked if any(asked.values()) else config.budget, saved, is_replanned)):
+        config = config.updated(saved.budget)
+        return config if config.minutes else config.filled({"steps": steps_of_epochs(config, facts)})
+    config = config.updated(dict.fromkeys(BUDGETS) | budget)
+    if not config.minutes:
+        steps = config.steps or steps_of_epochs(config, facts)
+    elif seconds:
+        steps = math.ceil(step * 60 * config.minutes / seconds)
     else:
-        steps = amount if unit == "steps" else math.ceil(amount * facts.images / config.batch)
-    budget = dict.fromkeys(BUDGETS) | {unit: amount, "steps": steps}
-    is_longer = config.steps and (steps is None or steps > config.steps)
-    has_decayed = config.steps and config.optimizer.decay and step > (1 - config.optimizer.decay) * config.steps
-    if is_longer and has_decayed:
-        budget["optimizer.warmup_from"] = step
+        steps = round(saved.steps * config.minutes / saved.minutes) if saved.steps and saved.minutes else None
     # A run that was too short for previews or evaluations may now have room for them.
     never = [name for name in ("preview.every", "eval.every") if name not in given and config.options()[name] == 0]
-    config = config.updated(budget | dict.fromkeys(never))
+    config = config.updated({"steps": steps} | dict.fromkeys(never))
     return with_intervals(config, facts) if steps else config

@@ -32,6 +32,13 @@ def without_folders(value: Any) -> Any:
     return Path(value).name if isinstance(value, str) and value.startswith(("/", "~/")) else value
 
 
+def without_retired(nested: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 kept the step of a second warm-up among the options. It is training state, which a checkpoint holds."""
+    if not isinstance(optimizer := nested.get("optimizer"), dict):
+        return nested
+    return nested | {"optimizer": {name: value for name, value in optimizer.items() if name != "warmup_from"}}
+
+
 class Config(Section):
     recipe: str = "default"
     """Named set of options to start from: default, blog, diffusers, latent, dit-s or dit-b."""
@@ -48,7 +55,7 @@ class Config(Section):
     epochs: PositiveFloat | None = None
     """Budget in passes over the data."""
     minutes: PositiveFloat | None = None
-    """Budget in minutes of training. Without any budget: 15, and 2.5 for the built-in butterflies."""
+    """Budget in minutes of training. Without any budget, the length follows from the number of images."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Fixes the first weights, the order of the images and all noise."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
@@ -58,7 +65,7 @@ class Config(Section):
     init: str | None = None
     """Fine-tune this run, checkpoint, export or diffusers pipeline: a folder or a Hub id."""
     regularize: bool = True
-    """Resist memorising, by dropout and augmentation, when the budget passes over the data many times."""
+    """Watch for memorising, resist it by dropout and augmentation, and hand out a checkpoint that does not copy."""
     accumulate: PositiveInt | None = None
     """Split each rank's share of a batch into this many passes, to save memory. By default 1, or a few on a CPU."""
     compile: bool | None = None
@@ -103,7 +110,16 @@ class Config(Section):
     @classmethod
     def stored(cls, nested: dict[str, Any]) -> "Config":
         """The way back from `recorded` and `shareable`."""
-        return validate(cls, flatten(nested, cls))
+        return validate(cls, flatten(without_retired(nested), cls))
+
+    @property
+    def budget(self) -> Options:
+        return {unit: getattr(self, unit) for unit in BUDGETS}
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether measured copying sets the regularisation."""
+        return "auto" in (self.model.dropout, self.diffusion.augment)
 
     def options(self) -> Options:
         return flatten(self.model_dump(mode="json"), Config)

@@ -99,7 +99,8 @@ def images_to_see(config: Config, facts: Facts) -> float:
     assert config.batch
     if config.steps:
         return config.steps * config.batch
-    return 60 * (config.minutes or 0) * facts.flops / flops_per_image(config, facts)
+    timed = 60 * (config.minutes or 0) * facts.flops / flops_per_image(config, facts)
+    return min(timed, (config.epochs or math.inf) * facts.images)
 
 
 def flops_per_image(config: Config, facts: Facts) -> float:

@@ -24,8 +24,6 @@ class OptimizerConfig(Section):
     """Steps over which the learning rate rises."""
     decay: Annotated[float, Field(ge=0, le=1)] = 0.5
     """Share of the run, at its end, over which the learning rate falls to zero."""
-    warmup_from: NonNegativeInt = 0
-    """Step at which the warm-up begins. It is moved when a run whose rate has begun to fall is made longer."""
     ema_length: Annotated[float, Field(gt=0, le=0.28)] | None = None
     """Width of the weight average, as a share of the steps so far."""
 
@@ -38,7 +36,7 @@ class CheckpointConfig(Section):
     epochs: NonNegativeInt = 0
     """Save every this many epochs; 0 never."""
     keep: Annotated[int, Field(ge=2)] = 3
-    """How many of the newest checkpoints stay, besides the best one and the milestones."""
+    """How many of the newest checkpoints stay, besides the best one, the default one and the milestones."""
     milestones: NonNegativeInt = 0
     """Save every this many steps and never prune those; 0 never."""
 

@@ -15,11 +15,21 @@ AUGMENTATIONS = 6
 SCALE_OCTAVES, TURN_RADIANS, SHIFT_SHARE = 0.2, 0.3, 0.1
 
 
-def draw_amounts(random: np.random.Generator, count: int, probability: float) -> np.ndarray:
-    """(count, AUGMENTATIONS), zero where an augmentation is not applied."""
+def draw_augmentations(random: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Amounts and uniform draws, each (count, AUGMENTATIONS). An amount applies where its draw is under the chance."""
     amounts = random.standard_normal((count, AUGMENTATIONS), dtype=np.float32)
     amounts[:, -1] = 1
-    return amounts * (random.random(amounts.shape) < probability)
+    return amounts, random.random(amounts.shape)
+
+
+def whole_shifts(amounts: Tensor, height: int, width: int) -> Tensor:
+    """The part that suits latents. Only moved by whole cells are they still those of the changed image."""
+    _, _, _, right, down, _ = amounts.unbind(1)
+    shifts = [
+        (amount * cells).round() / cells
+        for amount, cells in ((right, SHIFT_SHARE * width), (down, SHIFT_SHARE * height))
+    ]
+    return F.pad(torch.stack(shifts, dim=1), (3, 1))
 
 
 def augmented(images: Tensor, amounts: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from trainer.data.augmentation import draw_amounts
+from trainer.data.augmentation import draw_augmentations
 from trainer.data.order import Purpose, evenly_spaced, generator, images_at
 
 
@@ -66,8 +66,13 @@ class Batch(NamedTuple):
     flip: Tensor
     quantile: Tensor
     """Of the noise level."""
-    augmentation: Tensor
+    amounts: Tensor
+    amount_draws: Tensor
     dropout_key: Tensor
+
+    def augmentation(self, chance: float) -> Tensor:
+        """Zero where one is not applied. The chance comes this late because batches are drawn ahead of their step."""
+        return self.amounts * (self.amount_draws < chance)
 
 
 @dataclass
@@ -79,7 +84,6 @@ class Stream(Dataset):
     seed: int = 0
     flip: bool = True
     label_dropout: float = 0.0
-    augment: float = 0.0
 
     def __getitems__(self, positions: Sequence[int]) -> Batch:
         """Any part of one step's batch. The draws are made for the whole of it, and so do not depend on the split."""
@@ -89,7 +93,7 @@ class Stream(Dataset):
         quantile = ((random.permutation(size) + random.random(size)) / size).astype(np.float32)
         flip = (random.random(size) < 0.5) & self.flip
         hidden = random.random(size) < self.label_dropout
-        draws = flip, quantile, draw_amounts(random, size, self.augment), random.integers(2**31, size=size)
+        draws = flip, quantile, *draw_augmentations(random, size), random.integers(2**31, size=size)
 
         wanted = np.asarray(positions)
         images, mine = images_at(self.seed, wanted, len(self.examples)), wanted % size

@@ -5,7 +5,7 @@ image than to that image's rivals (Carlini et al. 2023, section 5.1), so the sco
 the mean distance to the next ten. Real images that the model has not seen show what score is normal.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,36 +13,39 @@ from PIL.Image import Image
 from torch import Tensor
 
 from trainer.data.batches import Examples
-from trainer.data.neighbours import nearest, twin_distance
+from trainer.data.neighbours import nearest, shrunk, twin_distance
 from trainer.data.pictures import grid
 
 SIDE, RIVALS, MOST_TWINS = 32, 10, 64
-CALIBRATION_IMAGES, FEWEST_HELD_OUT = 256, 4
+CALIBRATION_IMAGES = 256
 THRESHOLD_SHARE = 0.5
 """A copy scores below this share of the unseen images' median."""
+MOST_IMAGES_IN_MEMORY = 50_000
 
 
 @dataclass(frozen=True)
 class Copies:
+    samples: np.ndarray
     scores: np.ndarray
-    threshold: float
-    false_alarm_rate: float
-    """The share of the unseen real images that count as copies."""
-    neighbours: np.ndarray
-    """Index of each sample's nearest training image."""
-    mirrored: np.ndarray
+    """As shares of the unseen real images' median. NaN for a blank sample."""
+    codes: np.ndarray
+    """For each sample's nearest training image, 2·index + mirrored."""
 
     @property
     def rate(self) -> float:
-        return float(np.mean(self.scores < self.threshold))
+        return float(np.mean(self.scores < THRESHOLD_SHARE))
 
-    def picture(self, samples: np.ndarray, training: Examples, pairs: int = 16) -> Image:
-        """The likeliest copies, each to the left of its nearest training image."""
-        tiles = []
-        for index in np.argsort(self.scores)[:pairs]:
-            neighbour = training.array[training.rows[self.neighbours[index]]]
-            tiles += [samples[index], neighbour[:, ::-1] if self.mirrored[index] else neighbour]
-        return grid(np.stack(tiles), columns=8)
+    @property
+    def novelty(self) -> float:
+        """The median score. It sinks from 1 as samples drift towards single training images, before any is a copy."""
+        scores = self.scores[np.isfinite(self.scores)]
+        return float(np.median(scores)) if len(scores) else 1.0
+
+    def first(self, count: int) -> "Copies":
+        return Copies(self.samples[:count], self.scores[:count], self.codes[:count])
+
+    def __add__(self, other: "Copies") -> "Copies":
+        return Copies(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
 def scores_of(distances: Tensor, skipped: Tensor | int = 0) -> Tensor:
@@ -52,21 +55,49 @@ def scores_of(distances: Tensor, skipped: Tensor | int = 0) -> Tensor:
     return (distances * (rank == 0)).sum(1) / ((distances * rivals).sum(1) / rivals.sum(-1))
 
 
-def find_copies(
-    samples: np.ndarray, training: Examples, held_out: Examples, device: torch.device | str = "cpu"
-) -> Copies | None:
-    """`training` may be shrunk to SIDE already. None if it has too few different images for a nearest to stand out."""
-    twin = twin_distance(training, SIDE)
-    # Short of held-out images, a training image is just as unseen to all the others but its twins.
-    unseen = (held_out if len(held_out) >= FEWEST_HELD_OUT else training).spread(CALIBRATION_IMAGES)
-    distances, _ = nearest(unseen, training, MOST_TWINS + RIVALS, SIDE, device)
-    normal = scores_of(distances, skipped=(distances <= twin).sum(1, keepdim=True))
-    if len(training) < 3 or not len(normal := normal[normal.isfinite()]):
-        return None
-    threshold = THRESHOLD_SHARE * normal.median().item()
-    queries = Examples(samples, np.arange(len(samples)), np.full(len(samples), -1))
-    distances, codes = nearest(queries, training, RIVALS + 1, SIDE, device)
-    # A picture that the data holds many times has only its twins for rivals, so a twin of it is a copy outright.
-    scores = torch.where(distances[:, 0] <= twin, 0, scores_of(distances))
-    neighbours, mirrored = np.divmod(codes[:, 0].numpy(), 2)
-    return Copies(scores.numpy(), threshold, (normal < threshold).float().mean().item(), neighbours, mirrored)
+class CopySearch:
+    def __init__(self, training: Examples, held_out: Examples, device: torch.device | str = "cpu") -> None:
+        order = np.argsort(training.rows)  # as they lie on disk
+        self.training = replace(training, rows=training.rows[order], labels=training.labels[order])
+        self.searched = shrunk(self.training, SIDE) if len(training) <= MOST_IMAGES_IN_MEMORY else self.training
+        self.device, self.twin = device, twin_distance(self.training, SIDE)
+        # A training image is as unseen to all the others, but for its twins, as a held-out one is.
+        parts = [shrunk(each.spread(CALIBRATION_IMAGES), SIDE).array for each in (self.training, held_out) if len(each)]
+        unseen = np.concatenate(parts)
+        distances, _ = nearest(unlabelled(unseen), self.searched, MOST_TWINS + RIVALS, SIDE, device)
+        normal = scores_of(distances, skipped=(distances <= self.twin).sum(1, keepdim=True))
+        self.normal = normal[normal.isfinite() & ~self.is_blank(unseen)]
+
+    @property
+    def can_judge(self) -> bool:
+        """Not with too few different images for a nearest one to stand out."""
+        return len(self.training) >= 3 and len(self.normal) > 0
+
+    @property
+    def false_alarm_rate(self) -> float:
+        """The share of the unseen real images that count as copies."""
+        return (self.normal < THRESHOLD_SHARE * self.normal.median()).double().mean().item()
+
+    def is_blank(self, pixels: np.ndarray) -> Tensor:
+        """A twin of one flat colour has nothing in it to copy."""
+        images = shrunk(unlabelled(pixels), SIDE).gather() / 255
+        return (images - images.mean(dim=(1, 2), keepdim=True)).flatten(1).norm(dim=1) <= self.twin
+
+    def find(self, samples: np.ndarray) -> Copies:
+        distances, codes = nearest(unlabelled(samples), self.searched, RIVALS + 1, SIDE, self.device)
+        # A picture that the data holds many times has only its twins for rivals, so a twin of it is a copy outright.
+        scores = torch.where(distances[:, 0] <= self.twin, 0, scores_of(distances)) / self.normal.median()
+        return Copies(samples, torch.where(self.is_blank(samples), torch.nan, scores).numpy(), codes[:, 0].numpy())
+
+    def picture(self, copies: Copies, pairs: int = 16) -> Image:
+        """The likeliest copies, each to the left of its nearest training image."""
+        tiles = []
+        for index in np.argsort(copies.scores)[:pairs]:
+            nearest_index, is_mirrored = divmod(copies.codes[index], 2)
+            neighbour = self.training.array[self.training.rows[nearest_index]]
+            tiles += [copies.samples[index], neighbour[:, ::-1] if is_mirrored else neighbour]
+        return grid(np.stack(tiles), columns=8)
+
+
+def unlabelled(pixels: np.ndarray) -> Examples:
+    return Examples(pixels, np.arange(len(pixels)), np.full(len(pixels), -1))

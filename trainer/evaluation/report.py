@@ -25,6 +25,7 @@ CHARTS = {
     },
     "Held-out error by noise level": {f"held_out_error_at_{sigma}": f"σ {sigma}" for sigma in NOISE_LEVELS},
     "Share of samples that are near-copies": {"copy_rate": "copy rate"},
+    "Novelty of the samples, and regularisation": {"novelty": "novelty", "regularization": "regularisation"},
     "Training loss": {"loss": "loss"},
     "Learning rate": {"learning_rate": "learning rate"},
     "Images per second": {"images_per_second": "speed"},

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.storage.run_folder import best_row
+from trainer.storage.copy_history import COPY_LIMIT, CopyHistory
+from trainer.storage.run_folder import best_row, comparable_rows
 
-OVERFIT_RISE, COPY_RATE_LIMIT = 1.03, 0.05
+OVERFIT_RISE = 1.03
 
 
 def warnings_of(rows: Sequence[dict[str, Any]]) -> dict[str, str]:
     """Sentences by title, on the latest evaluation."""
     found = {}
     if best := best_row(rows):
-        latest = next(row for row in reversed(rows) if "held_out_error" in row)
+        latest = comparable_rows(rows)[-1]
         if (rise := latest["held_out_error"] / best["held_out_error"]) > OVERFIT_RISE:
             learning = latest["train_error"] < best["train_error"]
             found["The held-out error has turned upward"] = (
@@ -20,10 +21,15 @@ def warnings_of(rows: Sequence[dict[str, Any]]) -> dict[str, str]:
                 + (", while the training error falls: the model is memorising" if learning else "")
                 + ". Samples can still improve after that; to compare, pass --best to `imago sample` or `imago export`."
             )
-    if (rates := [row["copy_rate"] for row in rows if "copy_rate" in row]) and rates[-1] > COPY_RATE_LIMIT:
+    records = list(CopyHistory.of(rows).records.values())
+    if records and records[-1].is_over_limit:
         found["The model copies its training images"] = (
-            f"{rates[-1]:.0%} of its samples are near-copies; see samples/neighbours.png. "
-            "Train on more images or for less long."
+            f"At step {records[-1].step}, {records[-1]}; see samples/neighbours.png. More images would help."
+        )
+    if step := next((row["step"] for row in rows if row.get("winds_down_to", 0) >= rows[-1]["step"]), None):
+        found["The run ends early"] = (
+            f"At step {step}, over {COPY_LIMIT:.0%} of its samples were near-copies and regularisation could rise no "
+            "further, so more training would only have memorised."
         )
     return found
 
@@ -32,7 +38,7 @@ def verdict_of(rows: Sequence[dict[str, Any]]) -> str:
     if found := warnings_of(rows):
         return " ".join(f"{title}. {detail}" for title, detail in found.items())
     sentences = []
-    errors = [row["held_out_error"] for row in rows if "held_out_error" in row]
+    errors = [row["held_out_error"] for row in comparable_rows(rows)]
     if len(errors) > 1:
         is_falling = errors[-1] < 0.99 * min(errors[:-1])
         sentences.append(
@@ -40,6 +46,6 @@ def verdict_of(rows: Sequence[dict[str, Any]]) -> str:
             if is_falling
             else "The held-out error has levelled off."
         )
-    if rates := [row["copy_rate"] for row in rows if "copy_rate" in row]:
-        sentences.append(f"{rates[-1]:.0%} of the samples are near-copies of a training image.")
+    if records := list(CopyHistory.of(rows).records.values()):
+        sentences.append(f"{records[-1]}.")
     return " ".join(sentences)

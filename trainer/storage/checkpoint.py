@@ -98,6 +98,17 @@ def published(root: Path) -> dict[int, Path]:
     return dict(sorted(found.items(), reverse=True))
 
 
+def milestones(root: Path) -> set[int]:
+    """The steps that were milestones under the options that they were saved with."""
+    found = set()
+    for step, path in published(root).items():
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # a damaged one says nothing
+            every = json.loads((path / MANIFEST).read_bytes())["config"]["checkpoint"]["milestones"]
+            if every and step % every == 0:
+                found.add(step)
+    return found
+
+
 def newest_good(root: Path, set_aside: bool = False) -> Checkpoint | None:
     """None if there are no checkpoints. If all are damaged it raises, and moves nothing."""
     damage: dict[Path, DamagedError] = {}

@@ -1,10 +1,12 @@
 """Finds the model in whatever the user points at: a run, a checkpoint, an export or a diffusers pipeline."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from trainer.errors import UserError
 from trainer.storage import diffusers_format, export
-from trainer.storage.checkpoint import MANIFEST, Checkpoint, newest_good, published
+from trainer.storage.checkpoint import MANIFEST, Checkpoint
+from trainer.storage.choice import best_checkpoint, default_checkpoint, newest_checkpoint
 from trainer.storage.hub import local_folder
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.saved_model import SavedModel
@@ -16,11 +18,13 @@ def holds_images(path: Path) -> bool:
     return path.exists() and not RunFolder(path).is_run() and not any((path / name).exists() for name in markers)
 
 
-def open_model(source: str, best: bool = False) -> SavedModel:
+def open_model(source: str, best: bool = False, newest: bool = False) -> SavedModel:
     path = local_folder(source)
     run = RunFolder(path)
+    if best and newest:
+        raise UserError("give only one of --best and --newest")
     if run.is_run():
-        return from_checkpoint(best_checkpoint(run) if best else newest_checkpoint(run))
+        return from_run(run, best, newest)
     if best:
         raise UserError(f"--best chooses among a run's checkpoints, and {source} is not a run folder")
     if (path / MANIFEST).exists():
@@ -32,17 +36,13 @@ def open_model(source: str, best: bool = False) -> SavedModel:
     raise UserError(f"{source} is not a run, a checkpoint, an export or a diffusers pipeline")
 
 
-def newest_checkpoint(run: RunFolder) -> Checkpoint:
-    if checkpoint := newest_good(run.checkpoints):
-        return checkpoint
-    raise UserError(f"{run.path} has no checkpoint yet")
-
-
-def best_checkpoint(run: RunFolder) -> Checkpoint:
-    checkpoints = published(run.checkpoints)
-    if (step := run.best_step(among=checkpoints)) is None:
-        raise UserError(f"no checkpoint of {run.path} has a held-out error, so none is known to be best")
-    return Checkpoint.verified(checkpoints[step])
+def from_run(run: RunFolder, best: bool, newest: bool) -> SavedModel:
+    model = from_checkpoint(
+        best_checkpoint(run) if best else newest_checkpoint(run) if newest else default_checkpoint(run)
+    )
+    # The sampling options may have been changed since that checkpoint was written.
+    current = run.read_config() or model.config
+    return replace(model, config=model.config.model_copy(update={"sampling": current.sampling}))
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> SavedModel:

@@ -1,6 +1,7 @@
 """A run's folder: where its files are, its config, its status and its metrics."""
 
 import json
+import re
 import threading
 from collections.abc import Container, Iterable
 from contextlib import suppress
@@ -8,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, CommentedMap
 
+from trainer.config.budget import PLANNED
 from trainer.config.flags import validate
 from trainer.config.layers import read_yaml
 from trainer.config.run import Config
@@ -18,12 +20,19 @@ from trainer.files import replacing, write_json
 from trainer.storage.version import FORMAT, check_format
 
 Row = dict[str, Any]
+MOST_ERROR_CHARACTERS = 500
 STATUS_LOCK = threading.Lock()  # the checkpoint and W&B threads update the status too
+
+
+def comparable_rows(rows: Iterable[Row]) -> list[Row]:
+    """Those whose held-out error was measured on the same images as the latest."""
+    measured = [row for row in rows if "held_out_error" in row]
+    return [row for row in measured if row.get("basis") == measured[-1].get("basis")]
 
 
 def best_row(rows: Iterable[Row]) -> Row | None:
     """The first of lowest held-out error, if any row has one."""
-    return min((row for row in rows if "held_out_error" in row), key=lambda row: row["held_out_error"], default=None)
+    return min(comparable_rows(rows), key=lambda row: row["held_out_error"], default=None)
 
 
 @dataclass(frozen=True)
@@ -92,9 +101,12 @@ class RunFolder:
         return validate(Config, options) if options else None
 
     def write_config(self, config: Config) -> None:
-        yaml = YAML()
+        content = CommentedMap(config.recorded() | {PLANNED: config.budget})
+        content.yaml_set_comment_before_after_key(
+            PLANNED, "Not options: this shows which budget above you have edited."
+        )
         with replacing(self.config_file) as partial:
-            yaml.dump(config.recorded(), partial)
+            YAML().dump(content, partial)
 
     def status(self) -> dict[str, Any]:
         """Holds `state` (running, stopped, failed or finished), because launchers do not pass exit codes on."""
@@ -109,6 +121,15 @@ class RunFolder:
     def update_status(self, **changes: Any) -> None:
         with STATUS_LOCK:
             write_json(self.status_file, self.status() | changes | {"format": FORMAT})
+
+    def record_failure(self, error: str) -> None:
+        """A full disk has no room for a new file, but the old one's block can be written over."""
+        try:
+            self.update_status(state="failed", error=error)
+        except OSError:
+            with STATUS_LOCK, self.status_file.open("r+b") as file:
+                status = json.dumps(self.status() | {"state": "failed", "error": error[:MOST_ERROR_CHARACTERS]})
+                file.write(status.encode().ljust(self.status_file.stat().st_size))
 
     def metrics(self) -> list[Row]:
         rows = []
@@ -127,9 +148,22 @@ class RunFolder:
         with self.metrics_file.open("a") as file:
             file.write(json.dumps(row) + "\n")
 
-    def rewind_metrics(self, step: int) -> list[Row]:
-        """Forgets the rows after `step`, which are about to be trained again."""
-        rows = [row for row in self.metrics() if row["step"] <= step]
+    def write_metrics(self, rows: Iterable[Row]) -> None:
         with replacing(self.metrics_file) as partial:
             partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def rewind(self, step: int, is_finished: bool) -> list[Row]:
+        """Forgets the rows and pictures after `step`, which are about to be trained again, and returns the rest."""
+        rows = [row for row in self.metrics() if row["step"] <= step]
+        self.write_metrics(rows)
+        named = (
+            (path, re.fullmatch(r"(?:step|neighbours)_(\d{8,})\.png", path.name)) for path in self.samples.glob("*")
+        )
+        stale = [path for path, match in named if match and int(match[1]) > step]
+        if not is_finished:
+            stale += [self.picture("final"), self.picture("trajectory"), self.animation]
+        if not step:
+            stale += [self.picture("neighbours"), self.report_file]
+        for path in stale:
+            path.unlink(missing_ok=True)
         return rows

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 
 
 def check_format(content: dict[str, Any], path: Path) -> None:

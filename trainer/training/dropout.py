@@ -1,7 +1,6 @@
 """Dropout that follows from each image's own key, so that it is the same however the batch is split."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -22,17 +21,27 @@ class DropoutKeys:
 
 class KeyedDropout(nn.Module):
     start: Tensor
+    dropped: Tensor
 
     def __init__(self, probability: float, keys: DropoutKeys, layer: int) -> None:
         super().__init__()
-        self.dropped, self.keys = min(255, max(1, round(256 * probability))), keys
-        # A tensor, because the compiler would fold a number into the GPU's 32-bit index arithmetic.
+        self.keys = keys
+        # Tensors, because the compiler would fold a start into the GPU's 32-bit index arithmetic, and would compile
+        # again for each new rate.
         self.register_buffer("start", torch.tensor(layer * 2**20), persistent=False)
+        self.register_buffer("dropped", torch.tensor(0), persistent=False)
+        self.set_rate(probability)
+
+    def set_rate(self, probability: float) -> None:
+        self.is_on = probability > 0
+        self.dropped.fill_(min(255, max(1, round(256 * probability))))
 
     def forward(self, x: Tensor) -> Tensor:
-        keys = self.keys.current
-        if not self.training or keys is None or x.ndim < 2 or len(x) != len(keys):
-            return F.dropout(x, self.dropped / 256, self.training)
+        if not (self.training and self.is_on):
+            return x
+        keys, gain = self.keys.current, 256 / (256 - self.dropped)
+        if keys is None or x.ndim < 2 or len(x) != len(keys):
+            return x * ((torch.rand_like(x) >= self.dropped / 256).to(x.dtype) * gain)
         # A byte per channel plus a byte per position, wrapping around, is uniform and pairwise independent: it has
         # the variance of ordinary dropout at a fraction of the hashing.
         channels, positions = x.shape[1], x[0, 0].numel()
@@ -42,7 +51,7 @@ class KeyedDropout(nn.Module):
             draws = (by_position[:, :, None] + by_channel[:, None]).mT
         else:
             draws = by_channel[:, :, None] + by_position[:, None]
-        return x * ((draws.view(x.shape) >= self.dropped).to(x.dtype) * (256 / (256 - self.dropped)))
+        return x * ((draws.view(x.shape) >= self.dropped).to(x.dtype) * gain)
 
 
 def use_keyed_dropout(network: nn.Module) -> DropoutKeys:
@@ -52,3 +61,9 @@ def use_keyed_dropout(network: nn.Module) -> DropoutKeys:
         if isinstance(module, nn.Dropout) and module.p > 0:
             network.set_submodule(name, KeyedDropout(module.p, keys, layer))
     return keys
+
+
+def set_dropout_rate(network: nn.Module, probability: float) -> None:
+    for module in network.modules():
+        if isinstance(module, KeyedDropout):
+            module.set_rate(probability)

@@ -22,7 +22,7 @@ def recording_failure(folder: RunFolder) -> Iterator[None]:
         with suppress(OSError):
             # The first rank to fail has the cause; the others fail because of it.
             if folder.status().get("state") != "failed":
-                folder.update_status(state="failed", error=message)
+                folder.record_failure(message)
         if is_echo:
             raise UserError(message) from None
         raise

@@ -25,7 +25,7 @@ class Journal:
         summary: Callable[[], dict[str, str]],
     ) -> None:
         self.folder, self.wandb, self.classes, self.summary = folder, wandb, classes, summary
-        self.rows = folder.rewind_metrics(step)
+        self.rows = folder.rewind(step, is_finished=step == config.steps)
         self.warned = set(warnings_of(self.rows))
         self.record_config(config)
         for row in self.rows:
@@ -41,9 +41,10 @@ class Journal:
         self.folder.append_metrics(row)
         self.rows.append(row)
         self.wandb.log(row, self.pictures(row))
-        if "train_error" in row:
+        is_measured = any(name in row for name in HEADLINE)
+        if is_measured:
             self.review(row)
-        if "train_error" in row or self.folder.preview(row["step"]).exists():
+        if is_measured or self.folder.preview(row["step"]).exists():
             write_report(self.folder, self.rows, self.summary(), self.classes)
 
     def pictures(self, row: Row) -> dict[str, Path]:

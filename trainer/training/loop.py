@@ -12,12 +12,12 @@ from trainer.errors import StoppedError, UserError
 from trainer.progress import Progress
 from trainer.ranks import Ranks
 from trainer.storage.run_folder import Row
+from trainer.training.divergence import MOST_BAD_STEPS
 from trainer.training.saving import Saver
 from trainer.training.state import TrainState
 from trainer.training.stopping import StopRequest
 
-# fp16 skips some steps by design, while its loss scale settles; this is well beyond those.
-MOST_SKIPPED_IN_A_ROW = 25
+UNTIMED_STEPS = 2  # these compile, and fill caches
 
 
 class Task(Protocol):
@@ -31,6 +31,13 @@ class Task(Protocol):
 class Clock(Counter[str]):
     """Where the time has gone, in seconds."""
 
+    last_lap = 0.0
+
+    def lap(self) -> float:
+        """The seconds since the last call, whatever they went on."""
+        started, self.last_lap = self.last_lap, time.perf_counter()
+        return self.last_lap - started
+
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
         started = time.perf_counter()
@@ -43,6 +50,7 @@ class Loop:
     state: TrainState
     tasks: Sequence[Task]
     commit: Callable[[Row], None]
+    on_replanned: Callable[[], None]
     ranks: Ranks
     saver: Saver
     stop: StopRequest
@@ -51,11 +59,15 @@ class Loop:
     last_poll: Callable[[], list[bool]] | None = field(default=None, init=False)
 
     def train(self, batches: Iterator[Batch]) -> None:
+        first_timed = self.state.step + UNTIMED_STEPS
         while not self.state.is_finished:
             with self.clock.timing("data"):
                 batch = next(batches)
             with self.clock.timing("steps"):
                 self.state.advance(batch)
+            seconds = self.clock.lap()
+            if self.state.step > first_timed and self.state.schedule.seconds is not None:
+                self.state.schedule.seconds += seconds
             self.progress.advance()
             self.check_divergence()
             self.heed_ranks()
@@ -63,10 +75,14 @@ class Loop:
 
     def run_tasks(self) -> None:
         row: Row = {}
+        planned = self.state.config
         for task in self.tasks:
             if task.is_due(self.state):
                 with self.clock.timing(type(task).__name__.lower()):
                     row |= task.run(self.state)
+        if self.state.config is not planned:
+            self.progress.total = self.state.config.steps
+            self.on_replanned()
         if row:
             with self.clock.timing("log"):
                 self.commit({"step": self.state.step} | row)
@@ -89,11 +105,11 @@ class Loop:
 
     def check_divergence(self) -> None:
         state = self.state
-        is_hopeless = state.is_finished and state.skipped_in_a_row > 1 and not state.accelerator.scaler
-        if state.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW or is_hopeless:
+        if state.is_finished or state.step % MOST_BAD_STEPS == 0:
+            state.read_losses(self.ranks)
+        if divergence := state.divergence(state.is_finished):
             self.saver.wait()
             raise UserError(
-                f"training diverged: no gradient has been finite from step {state.step - state.skipped_in_a_row + 1} "
-                f"to step {state.step}. {self.saver.last_good()} Start again with a lower --optimizer.lr; "
+                f"training diverged: {divergence}. {self.saver.last_good()} Start again with a lower --optimizer.lr; "
                 "--init with a checkpoint and a new --out keeps what it had learned."
             )

@@ -1,4 +1,4 @@
-"""Muon for hidden matrices, fused AdamW for the rest, and the learning-rate schedule."""
+"""Muon for hidden matrices, and fused AdamW for the rest."""
 
 from collections import defaultdict
 from typing import Any
@@ -70,10 +70,3 @@ class MuonAdamW(torch.optim.AdamW):
         torch._foreach_add_(matrices, update.unbind(), alpha=-group["lr"] * 0.2 * max(rows, columns) ** 0.5)
         for matrix in matrices:
             matrix.grad = None  # which hides it from AdamW
-
-
-def learning_rate_factor(step: int, total: int | None, warmup: int, decay: float, warmup_from: int = 0) -> float:
-    """Linear warm-up, a plateau, and a linear fall over the last `decay` share of the run, once its length is known."""
-    rising = (step - warmup_from + 1) / (warmup + 1) if step >= warmup_from else 1.0
-    falling = (total - step) / (decay * total) if total and decay else 1.0
-    return min(1.0, rising, falling)

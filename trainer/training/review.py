@@ -4,32 +4,31 @@ import logging
 import math
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
+from torch import Tensor
 from torch.func import functional_call
 
-from trainer.config.pacing import COPY_CHECK_STEPS, final_count
+from trainer.config.pacing import final_count
 from trainer.config.sizing import Facts
 from trainer.data.batches import Examples
-from trainer.data.neighbours import shrunk
 from trainer.data.pictures import grid, save_picture
 from trainer.errors import NonFiniteSamplesError
-from trainer.evaluation.copies import SIDE, find_copies
 from trainer.evaluation.held_out import denoising_errors, overall
 from trainer.evaluation.pictures import class_rows, save_trajectory
 from trainer.hardware import memory_advice
 from trainer.ranks import Ranks
+from trainer.storage.checkpoint import Checkpoint, DamagedError, published
 from trainer.storage.run_folder import Row, RunFolder
-from trainer.training.data import RunData
+from trainer.text import counted
 from trainer.training.state import TrainState
-from trainer.training.tasks import is_multiple
+from trainer.training.tasks import is_evaluated, is_multiple
 
 logger = logging.getLogger(__name__)
-PREVIEW_SEED, COPY_SEED = 0, 1
+Weights = dict[str, Tensor]
+PREVIEW_SEED = 0
 TRAJECTORY_SAMPLES, TRAJECTORY_FRAMES = 4, 11
-# Beyond this, one search of the training images costs more than many steps, and copying is rare.
-MOST_IMAGES_TO_SEARCH = 50_000
 
 
 @dataclass
@@ -79,54 +78,61 @@ class Preview:
 class Evaluate:
     ranks: Ranks
     folder: RunFolder
-    data: RunData
+    facts: Facts
     held_out: Examples
     """As the model diffuses them, which may be as latents."""
+    held_out_fingerprint: str
 
     def is_due(self, state: TrainState) -> bool:
-        options = state.config.eval
-        is_periodic = is_multiple(state.step, options.every) and not state.skipped_in_a_row
-        return bool(options.count) and (state.is_finished or is_periodic)
+        return is_evaluated(state, self.facts)
 
     def run(self, state: TrainState) -> Row:
         with memory_advice("measuring the model. Lower --eval.count."):
-            return self.ranks.from_main(partial(self.measure, state))
+            return self.ranks.from_main(partial(self.measure, state, None, state.denoiser.state_dict()))
 
-    def measure(self, state: TrainState) -> Row:
+    def basis(self, state: TrainState) -> str:
+        """Names the images that the errors are measured on. Errors compare only on one basis."""
+        count = min(state.config.eval.count or 0, max(len(state.examples), len(self.held_out)))
+        return f"{count}-{self.held_out_fingerprint[:12]}"
+
+    def measure(self, state: TrainState, averaged: Weights | None, raw: Weights) -> Row:
+        """`averaged` takes the place of the current EMA."""
         count, pipeline = state.config.eval.count, state.pipeline
         assert count
-        by_set = {"train_error": denoising_errors(pipeline, state.examples.spread(count))}
-        row: Row = {}
-        if len(held_out := self.held_out.spread(count)):
-            by_set["held_out_error"] = denoising_errors(pipeline, held_out)
+
+        def errors(examples: Examples, weights: Weights | None) -> dict[float, float]:
             # Through the EMA copy's modules, which leaves the compiled training model alone.
-            weights = state.denoiser.state_dict()
-            raw = denoising_errors(
-                pipeline, held_out, lambda *inputs: functional_call(pipeline.denoiser, weights, inputs)
+            return denoising_errors(
+                pipeline,
+                examples.spread(count),
+                lambda *inputs: functional_call(pipeline.denoiser, weights or {}, inputs),
             )
-            row["held_out_error_raw"] = overall(raw)
-        for name, errors in by_set.items():
-            row |= {name: overall(errors)} | {f"{name}_at_{sigma}": error for sigma, error in errors.items()}
+
+        by_set = {"train_error": errors(state.examples, averaged)}
+        row: Row = {}
+        if len(self.held_out):
+            by_set["held_out_error"] = errors(self.held_out, averaged)
+            row["held_out_error_raw"] = overall(errors(self.held_out, raw))
+        for name, by_sigma in by_set.items():
+            row |= {name: overall(by_sigma)} | {f"{name}_at_{sigma}": error for sigma, error in by_sigma.items()}
         if not all(map(math.isfinite, row.values())):
             logger.warning("No evaluation at step %d: the model's output is not finite.", state.step)
             return {}
-        with suppress(NonFiniteSamplesError):
-            row |= self.copying(state, count)
-        return row
+        return row | {"basis": self.basis(state)}
 
-    def copying(self, state: TrainState, count: int) -> Row:
-        if self.searched is None:
-            return {}
-        pipeline = state.pipeline
-        samples = pipeline.pixels(range(count), COPY_SEED, sampler="dpmpp-2m-sde", steps=COPY_CHECK_STEPS, guidance=1)
-        if (copies := find_copies(samples, self.searched, self.data.held_out, pipeline.device)) is None:
-            return {}
-        save_picture(copies.picture(samples, self.data.distinct_train), self.folder.picture("neighbours"))
-        return {"copy_rate": copies.rate}
-
-    @cached_property
-    def searched(self) -> Examples | None:
-        if len(self.data.train) <= MOST_IMAGES_TO_SEARCH:
-            return shrunk(self.data.distinct_train, SIDE)
-        logger.info("With this many images, copying is not measured during training; `imago evaluate` measures it.")
-        return None
+    def update_earlier_rows(self, state: TrainState) -> None:
+        """Measures the kept checkpoints again if the basis has changed, so that the best of them can still be told."""
+        rows, paths = self.folder.metrics(), published(self.folder.checkpoints)
+        kept = [row for row in rows if "train_error" in row and row["step"] in paths]
+        if not state.config.eval.count or not (stale := [row for row in kept if row.get("basis") != self.basis(state)]):
+            return
+        logger.info("Measuring %s again, on the images that this launch evaluates.", counted(len(stale), "checkpoint"))
+        for row in stale:
+            with suppress(DamagedError):
+                checkpoint = Checkpoint.verified(paths[row["step"]])
+                averaged, raw = (
+                    {name: tensor.to(state.pipeline.device) for name, tensor in checkpoint.tensors(prefix).items()}
+                    for prefix in ("ema.", "model.")
+                )
+                row |= self.measure(state, averaged, raw)
+        self.folder.write_metrics(rows)

@@ -20,6 +20,7 @@ from trainer.errors import UserError
 from trainer.files import flush
 from trainer.ranks import Ranks
 from trainer.storage import checkpoint
+from trainer.storage.copy_history import CopyHistory
 from trainer.storage.run_folder import RunFolder
 from trainer.training.state import TrainState
 
@@ -42,7 +43,7 @@ class Saver:
         self.folder, self.claim, self.ranks, self.provenance = folder, claim, ranks, provenance
         self.background_ranks = Ranks()
         self.attempt = ranks.from_main(lambda: uuid.uuid4().hex[:8])
-        self.thread = ThreadPoolExecutor(1)
+        self.milestones = ranks.from_main(lambda: checkpoint.milestones(folder.checkpoints))
         self.writing: Future[None] | None = None
         self.step = self.published_step = step
         self.saved_at = time.monotonic()
@@ -52,11 +53,16 @@ class Saver:
         if state.step == self.step:
             return
         self.wait()
-        state.window.collect(self.ranks)
+        state.read_losses(self.ranks)
+        if state.watch.is_exploding:  # such weights must not push the good checkpoints out
+            return
         share = share_of(state.tensors(), self.ranks.index, self.ranks.count)
         snapshot = {name: tensor.to("cpu", copy=True) for name, tensor in share.items()}
         manifest = {"step": state.step, "config": state.config.recorded(), "counters": state.counters()}
-        self.writing = self.thread.submit(self.write, snapshot, manifest | self.provenance, state.config.checkpoint)
+        # The thread ends with the save: while it lives, its OpenMP team slows a CPU's steps by a quarter.
+        thread = ThreadPoolExecutor(1)
+        self.writing = thread.submit(self.write, snapshot, manifest | self.provenance, state.config.checkpoint)
+        thread.shutdown(wait=False)
         self.step, self.saved_at = state.step, time.monotonic()
 
     def has_failed(self) -> bool:
@@ -104,8 +110,9 @@ class Saver:
 
     def prune(self, options: CheckpointConfig) -> None:
         steps = checkpoint.published(self.folder.checkpoints)
-        protected = {step for step in steps if options.milestones and step % options.milestones == 0}
-        checkpoint.prune(self.folder.checkpoints, options.keep, protected | {self.folder.best_step(steps) or 0})
+        protected = self.milestones | {step for step in steps if options.milestones and step % options.milestones == 0}
+        chosen = {self.folder.best_step(steps), CopyHistory.of(self.folder.metrics()).fallback(steps)}
+        checkpoint.prune(self.folder.checkpoints, options.keep, protected | set(filter(None, chosen)))
 
     @contextmanager
     def explaining_failure(self, staging: Path) -> Iterator[None]:

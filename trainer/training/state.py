@@ -2,7 +2,7 @@
 
 import math
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -11,14 +11,16 @@ from ema_pytorch import EMA
 from torch import Tensor, nn
 
 from trainer.config.run import Config
-from trainer.data.augmentation import augmented
+from trainer.data.augmentation import augmented, whole_shifts
 from trainer.data.batches import Batch, Examples
 from trainer.data.order import Purpose, derived_seed
 from trainer.diffusion.denoiser import Denoiser, denoising_loss, per_image
 from trainer.pipeline import Pipeline, condition_of
+from trainer.ranks import Ranks
 from trainer.storage.checkpoint import Checkpoint
-from trainer.training.dropout import DropoutKeys
-from trainer.training.optimizer import learning_rate_factor
+from trainer.training.divergence import MOST_BAD_STEPS, LossWatch
+from trainer.training.dropout import DropoutKeys, set_dropout_rate
+from trainer.training.schedule import Schedule
 from trainer.training.window import LossWindow
 
 
@@ -37,19 +39,46 @@ class TrainState:
     dropout_keys: DropoutKeys
     passes: int
     window: LossWindow = field(default_factory=LossWindow)
+    watch: LossWatch = field(default_factory=LossWatch)
+    schedule: Schedule = field(default_factory=Schedule)
+    regularization: float = 0.0
+    """From 0 to 1: the strength of whichever of dropout and augmentation is `auto`."""
     step: int = 0
     skipped: int = 0
     skipped_in_a_row: int = 0
+
+    def __post_init__(self) -> None:
+        self.regularize(self.regularization)
 
     @property
     def is_finished(self) -> bool:
         return self.config.steps is not None and self.step >= self.config.steps
 
     def learning_rate(self, step: int) -> float:
-        options = self.config.optimizer
-        assert options.lr and options.warmup is not None
-        factor = learning_rate_factor(step, self.config.steps, options.warmup, options.decay, options.warmup_from)
-        return options.lr * factor
+        assert self.config.optimizer.lr
+        return self.config.optimizer.lr * self.schedule.factor(self.config, step)
+
+    def end_at(self, steps: int) -> None:
+        before, self.config = self.config, self.config.updated({"steps": steps})
+        self.schedule.move_end(before, self.config, self.step)
+
+    def regularize(self, strength: float) -> None:
+        self.regularization = strength
+        if self.config.model.dropout == "auto" and self.config.model.kind != "custom":
+            set_dropout_rate(self.denoiser, self.config.model.dropout_at(strength))
+
+    def read_losses(self, ranks: Ranks) -> None:
+        """This waits for the device, so it is done now and then. All ranks must call it."""
+        self.watch.add(self.window.collect(ranks))
+
+    def divergence(self, is_last: bool) -> str | None:
+        """What has gone wrong, if anything. At the last step, there is no time left to recover."""
+        skipped, high = self.skipped_in_a_row, self.watch.high_in_a_row
+        if skipped >= MOST_BAD_STEPS or (is_last and skipped > 1 and not self.accelerator.scaler):
+            return f"no gradient has been finite from step {self.step - skipped + 1} to step {self.step}"
+        if high >= MOST_BAD_STEPS or (is_last and self.watch.is_exploding):
+            return f"the loss has exploded to {self.watch.latest:.3g} in the {high} steps up to step {self.step}"
+        return None
 
     def advance(self, batch: Batch) -> None:
         if self.config.cuda_graphs:
@@ -91,10 +120,13 @@ class TrainState:
         return torch.stack(losses).sum()
 
     def loss(self, batch: Batch, noise: Tensor) -> Tensor:
-        clean = self.examples.clean(batch.stored, batch.flip)
-        if self.config.diffusion.augment:
-            clean = augmented(clean, batch.augmentation)
-        condition = condition_of(self.config, self.pipeline.classes, batch.label, batch.augmentation)
+        clean, augmentation = self.examples.clean(batch.stored, batch.flip), None
+        if chance := self.config.diffusion.augment_at(self.regularization):
+            augmentation = batch.augmentation(chance)
+            if self.config.model.autoencoder and self.config.diffusion.augment == "auto":
+                augmentation = whole_shifts(augmentation, *clean.shape[2:])
+            clean = augmented(clean, augmentation)
+        condition = condition_of(self.config, self.pipeline.classes, batch.label, augmentation)
         sigma = self.denoiser.process.training_sigma(batch.quantile)
         self.dropout_keys.current = batch.dropout_key
         estimate = self.prepared(clean + per_image(sigma) * noise, sigma, condition)
@@ -127,12 +159,19 @@ class TrainState:
             "losses": list(self.window.losses),
             "gradient_norms": list(self.window.norms),
             "loss_scaler": scaler.state_dict() if scaler else None,
+            "loss_watch": asdict(self.watch),
+            "schedule": self.schedule.stored(),
+            "regularization": self.regularization,
         }
 
     def restore(self, checkpoint: Checkpoint) -> None:
         step, counters = checkpoint.step, checkpoint.manifest["counters"]
         self.step, self.skipped, self.skipped_in_a_row = step, counters["skipped"], counters["skipped_in_a_row"]
         self.window = LossWindow([*counters["losses"]], [*counters["gradient_norms"]])
+        self.watch = LossWatch(**counters.get("loss_watch", {}))
+        self.schedule = Schedule.of(checkpoint)
+        self.schedule.change_budget(checkpoint.config, self.config, step)
+        self.regularize(counters.get("regularization", 0.0))
         self.denoiser.load_state_dict(checkpoint.tensors("model."))
         self.pipeline.denoiser.load_state_dict(checkpoint.tensors("ema."))
         self.ema.step.fill_(step - self.skipped)

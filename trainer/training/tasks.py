@@ -1,12 +1,9 @@
-"""The periodic tasks that all ranks take part in: fixing the budget, saving and logging."""
+"""The periodic tasks that all ranks take part in: saving and logging."""
 
 import statistics
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass
 
-from trainer.config.pacing import paced
-from trainer.config.run import Config
+from trainer.config.pacing import check_steps
 from trainer.config.sizing import Facts
 from trainer.progress import Progress
 from trainer.ranks import Ranks
@@ -15,37 +12,20 @@ from trainer.training.loop import Clock
 from trainer.training.saving import Saver
 from trainer.training.state import TrainState
 
-UNTIMED_STEPS = 2  # these compile, and fill caches
-TIMED_SHARE, MOST_TIMED_SECONDS = 0.05, 20
-
 
 def is_multiple(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)
 
 
-@dataclass
-class Pace:
-    """Turns --minutes into a step count, once, by timing the first steps."""
+def is_checked(state: TrainState, facts: Facts) -> bool:
+    """Whether this is one of the steps at which copying steers the run."""
+    return not state.skipped_in_a_row and state.step in check_steps(state.config, facts, state.step)
 
-    ranks: Ranks
-    clock: Clock
-    facts: Facts
-    on_fixed: Callable[[Config], None]
-    marks: list[float] = field(default_factory=list)
 
-    def is_due(self, state: TrainState) -> bool:
-        return state.config.steps is None
-
-    def run(self, state: TrainState) -> Row:
-        assert state.config.minutes
-        self.marks.append(self.clock["steps"] + self.clock["data"])
-        timed = self.marks[UNTIMED_STEPS - 1 :]
-        durations = self.ranks.from_main(lambda: [later - earlier for earlier, later in pairwise(timed)])
-        if sum(durations) >= min(TIMED_SHARE * 60 * state.config.minutes, MOST_TIMED_SECONDS):
-            typical = statistics.fmean(durations[len(durations) // 2 :])  # the first share the machine with W&B's start
-            state.config = paced(state.config, self.facts, typical, state.step, len(self.marks))
-            self.on_fixed(state.config)
-        return {}
+def is_evaluated(state: TrainState, facts: Facts) -> bool:
+    options = state.config.eval
+    is_periodic = is_multiple(state.step, options.every) and not state.skipped_in_a_row
+    return bool(options.count) and (state.is_finished or is_periodic or is_checked(state, facts))
 
 
 @dataclass
@@ -53,17 +33,19 @@ class Save:
     """Runs before the step's other tasks, so that it overlaps with them, and so that they cannot lose it."""
 
     saver: Saver
+    facts: Facts
 
     def is_due(self, state: TrainState) -> bool:
         config, step = state.config, state.step
         assert config.batch
         period = config.checkpoint.epochs * len(state.examples)
         ends_epoch = bool(period) and step * config.batch // period > (step - 1) * config.batch // period
-        # Any evaluated step may turn out to be the best, so each is saved.
-        intervals = (config.checkpoint.every, config.checkpoint.milestones, config.eval.count and config.eval.every)
+        intervals = config.checkpoint.every, config.checkpoint.milestones
         is_periodic = ends_epoch or any(is_multiple(step, every) for every in intervals)
+        # Any measured step may turn out to be the best, or the last that does not copy.
+        is_measured = is_checked(state, self.facts) or is_evaluated(state, self.facts)
         # Weights that give no finite gradient must not push the good checkpoints out.
-        return state.is_finished or (is_periodic and not state.skipped_in_a_row)
+        return state.is_finished or is_measured or (is_periodic and not state.skipped_in_a_row)
 
     def run(self, state: TrainState) -> Row:
         self.saver.save(state)
@@ -83,11 +65,12 @@ class Log:
 
     def run(self, state: TrainState) -> Row:
         assert state.config.batch
-        state.window.collect(self.ranks)
+        state.read_losses(self.ranks)
         row: Row = {
             "learning_rate": state.learning_rate(state.step - 1),
             "epoch": state.step * state.config.batch / len(state.examples),
             "skipped_steps": state.skipped,
+            "regularization": state.regularization,
         }
         if state.window.losses:
             row = {

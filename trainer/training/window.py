@@ -19,9 +19,12 @@ class LossWindow:
         self.on_device.append(loss)
         self.norms.append(norm)
 
-    def collect(self, ranks: Ranks) -> None:
-        """Reads the waiting losses in one go, and averages each over the ranks. All ranks must call it."""
-        if self.on_device:
-            by_rank = ranks.gathered(torch.stack(self.on_device).tolist())
-            self.losses += map(statistics.fmean, zip(*by_rank, strict=True))
-            self.on_device = []
+    def collect(self, ranks: Ranks) -> list[float]:
+        """Reads the waiting losses in one go, and returns each one's mean over the ranks. All ranks must call it."""
+        if not self.on_device:
+            return []
+        by_rank = ranks.gathered(torch.stack(self.on_device).tolist())
+        means = [statistics.fmean(losses) for losses in zip(*by_rank, strict=True)]
+        self.losses += means
+        self.on_device = []
+        return means

@@ -1,0 +1,68 @@
+"""Which of a run's checkpoints is handed out, and what is said about it."""
+
+import logging
+
+from trainer.errors import UserError
+from trainer.storage.checkpoint import Checkpoint, DamagedError, newest_good, published
+from trainer.storage.copy_history import COPY_LIMIT, CopyHistory
+from trainer.storage.run_folder import RunFolder
+from trainer.storage.saved_model import SavedModel
+
+logger = logging.getLogger(__name__)
+
+
+def newest_checkpoint(run: RunFolder) -> Checkpoint:
+    if checkpoint := newest_good(run.checkpoints):
+        return checkpoint
+    raise UserError(f"{run.path} has no checkpoint yet")
+
+
+def best_checkpoint(run: RunFolder) -> Checkpoint:
+    checkpoints = published(run.checkpoints)
+    if (step := run.best_step(among=checkpoints)) is None:
+        raise UserError(f"no checkpoint of {run.path} has a held-out error, so none is known to be best")
+    return Checkpoint.verified(checkpoints[step])
+
+
+def default_checkpoint(run: RunFolder) -> Checkpoint:
+    """The newest that does not copy. Without --regularize, simply the newest."""
+    newest, history = newest_checkpoint(run), CopyHistory.of(run.metrics())
+    paths = {step: path for step, path in published(run.checkpoints).items() if step <= newest.step}
+    while newest.config.regularize and (step := history.choice(paths)) and step != newest.step:
+        try:
+            return Checkpoint.verified(paths.pop(step))
+        except DamagedError as error:
+            logger.warning("Damaged checkpoint: %s. Skipped.", error)
+    return newest
+
+
+def copying_at(history: CopyHistory, step: int) -> str:
+    if record := history.records.get(step):
+        return f"At step {step}, {record}."
+    return f"Copying was not measured at step {step}."
+
+
+def copy_warning(history: CopyHistory, step: int, steps: list[int]) -> str | None:
+    """For the checkpoint at `step`, among those at `steps`."""
+    if history.is_cleared(step):
+        return None
+    if cleared := [each for each in steps if history.is_cleared(each)]:
+        return f"It is not known to have under {COPY_LIMIT:.0%} copies; the checkpoint at step {max(cleared)} is."
+    return f"No checkpoint of this run is known to have under {COPY_LIMIT:.0%} copies."
+
+
+def announce(model: SavedModel) -> None:
+    """Names the model. What the user might not expect is a warning, which a Python caller sees by default too."""
+    if model.run is None:
+        logger.info("Using %s", model.origin)
+        return
+    history, steps = CopyHistory.of(model.run.metrics()), list(published(model.run.checkpoints))
+    newest, surprise = max(steps, default=model.step), copy_warning(history, model.step, steps)
+    sentences = [copying_at(history, model.step), *filter(None, [surprise])]
+    is_passed_over = newest != model.step and not history.is_cleared(newest)
+    if is_passed_over:
+        sentences += [
+            f"The newest checkpoint is not cleared of copying. {copying_at(history, newest)} --newest takes it."
+        ]
+    level = logging.WARNING if surprise or is_passed_over else logging.INFO
+    logger.log(level, "Using %s\n%s", model.origin, " ".join(sentences))
