@@ -24,15 +24,19 @@ trap 'warned_at=$SECONDS; touch "$scratch/stop"' USR1
 trap 'terminated=1; touch "$scratch/stop"' TERM
 
 read_status() {
-    local line
-    line=$("$python" -m trainer.cli status "${options[@]}") || exit 1
-    read -r state saved_step folder <<<"$line"
+    local status line
+    local fields='import json, sys; print("{state} {saved_step} {trial:d} {folder}".format(**json.load(sys.stdin)))'
+    status=$("$python" -m trainer.cli status --json "${options[@]}") || exit 1
+    line=$("$python" -c "$fields" <<<"$status") || exit 1
+    read -r state saved_step is_trial folder <<<"$line"
 }
 
 # In a job array, %a stands for the task's number, and sweep=a,b,c for that entry of the list.
 options=("$@")
+job_id=$SLURM_JOB_ID
 if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
     task=$SLURM_ARRAY_TASK_ID
+    job_id=${SLURM_ARRAY_JOB_ID}_$task # one task's own id is the array's, which to scontrol means every task
     options=()
     for option in "$@"; do
         if [[ $option == sweep=* ]]; then
@@ -65,7 +69,7 @@ srun --ntasks "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1 --kill-on-bad-exit \
 job=$!
 
 # A trial saves nothing, so there is nothing to requeue it for.
-if [[ " $* " =~ \ --(dry.run|self.test)\  ]]; then
+if ((is_trial)); then
     while kill -0 "$job" 2>/dev/null; do sleep 0.5; done
     wait "$job"
     exit
@@ -79,7 +83,7 @@ is_overdue || wait "$job" || exit_code=$?
 
 read_status
 [[ $state == finished && $exit_code == 0 ]] && ! is_overdue && exit 0
-if scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]'; then
+if scontrol show job "$job_id" | grep -q 'PreemptTime=[0-9]'; then
     : # Preempted. Ranks can die of that in any order, so what they recorded is no sign of a real failure.
 elif [[ -n $terminated || -z $warned_at || $exit_code != 0 ]]; then
     exit "$exit_code" # scancel, a stop that the user asked for, or a failure
@@ -91,4 +95,4 @@ elif [[ $saved_step == "$first_step" ]]; then
     fi
 fi
 echo "Requeueing at step $saved_step."
-scontrol requeue "$SLURM_JOB_ID"
+scontrol requeue "$job_id"

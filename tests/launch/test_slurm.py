@@ -63,7 +63,8 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, shapes, tmp_path):
 
 
 def test_the_self_test_runs_on_two_nodes_and_a_warning_does_not_requeue_it(cluster, shapes, tmp_path):
-    job = cluster.submit("--nodes=2", options(shapes, tmp_path / "run", "--self-test"))
+    (file := cluster.home / "self-test.yaml").write_text("self_test: true\n")
+    job = cluster.submit("--nodes=2", options(shapes, tmp_path / "run", "--config", file))
     wait_until((tmp_path / "run").exists)
     cluster.run("scancel", "--batch", "--signal=USR1", job)
     assert cluster.wait_for(job, "COMPLETED")["Restarts"] == "0"
@@ -76,3 +77,18 @@ def test_an_array_is_a_sweep(cluster, shapes, tmp_path):
     configs = [YAML().load(tmp_path / f"task-{task}/config.yaml") for task in (0, 1)]
     assert [(config["optimizer"]["lr"], config["seed"]) for config in configs] == [(1e-3, 10), (2e-3, 11)]
     assert [status(tmp_path / f"task-{task}")["state"] for task in (0, 1)] == ["finished"] * 2
+
+
+def test_a_warned_task_of_an_array_requeues_itself_alone(cluster, shapes, tmp_path):
+    job = cluster.submit("--array=0-1", options(shapes, tmp_path, *ENDLESS, "--dry-run", "off"))
+    try:
+        for task in (0, 1):
+            wait_for_progress(tmp_path / f"task-{task}")
+        sibling, warned = f"{job}_0", f"{job}_1"
+        assert cluster.job(warned)["JobId"] == job  # the task whose id also names the whole array
+        cluster.run("scancel", "--batch", "--signal=USR1", warned)
+        assert cluster.wait_for(warned, "PENDING")["Restarts"] == "1"
+        assert (cluster.job(sibling)["JobState"], cluster.job(sibling)["Restarts"]) == ("RUNNING", "0")
+    finally:
+        cluster.run("scancel", job)
+        wait_until(lambda: not cluster.run("squeue", "-h"), 60, 0.5)

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from trainer.build.dry_run import dry_run
-from trainer.build.request import settled_config
+from trainer.build.request import is_trial, settled_config
 from trainer.build.run import build_run
 from trainer.build.self_test import self_test
 from trainer.build.session import Session
@@ -19,7 +19,7 @@ from trainer.storage.run_folder import RunFolder
 
 def launch(config: Config, given: Options, folder: RunFolder) -> None:
     accelerator, precision = build_accelerator(config, is_precision_given="precision" in given)
-    ranks, trial = Ranks(), dry_run if config.dry_run else self_test if config.self_test else None
+    ranks, trial = Ranks(), is_trial(config)
     with ExitStack() as stack:
         workplace = ranks.from_main(lambda: stack.enter_context(scratch_folder(folder))) if trial else folder
         claim = Claim(workplace.path)
@@ -33,7 +33,7 @@ def launch(config: Config, given: Options, folder: RunFolder) -> None:
             Session(run, ranks, claim).train()
         else:
             with run.memory_advice():
-                findings = trial(Trial(run, ranks, claim))
+                findings = (dry_run if config.dry_run else self_test)(Trial(run, ranks, claim))
             if ranks.is_main:
                 print("\n".join(f"{title:10} {finding}" for title, finding in findings.items()))
     ranks.disband()

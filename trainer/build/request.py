@@ -8,6 +8,11 @@ from trainer.errors import UserError
 from trainer.storage.run_folder import RunFolder
 
 
+def is_trial(config: Config) -> bool:
+    """Whether the launch only tries the run out, in a scratch folder, and leaves nothing to continue."""
+    return config.dry_run or config.self_test
+
+
 def settled_config(given: Options, folder: RunFolder) -> tuple[Config, bool]:
     """The config to train with, and whether it begins a new run."""
     folder.check_usable()

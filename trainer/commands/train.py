@@ -6,7 +6,7 @@ import os
 import shlex
 from pathlib import Path
 
-from trainer.build.request import settled_config
+from trainer.build.request import is_trial, settled_config
 from trainer.config.checks import check_batch, check_launch, check_network
 from trainer.config.flags import Options, add_flags, given_flags
 from trainer.config.layers import given_options, new_config, run_path
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     from trainer.build.launch import launch
 
     launch(config, given, folder)
-    if not (config.dry_run or config.self_test) and folder.status().get("state") == "finished":
+    if not is_trial(config) and folder.status().get("state") == "finished":
         show_results(folder)
 
 
