@@ -1,7 +1,8 @@
 """Every command and Python example in the manual, in the order of its page, at a tiny size.
 
 Hub ids become local stand-ins. A launcher's own flags are parsed by Accelerate and its script is run in this process;
-tests/training, tests/launch and tests/test_installed.py make the real launches.
+tests/training, tests/launch and tests/test_installed.py make the real launches. `imago sync` needs a
+server, so tests/training/test_wandb.py runs it.
 """
 
 import re
@@ -18,7 +19,7 @@ from trainer.config.flags import fields, flag
 from trainer.config.run import Config
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-COMMAND = re.compile(r"^!?((?:imago|accelerate launch|sbatch) .*)", re.MULTILINE)
+COMMAND = re.compile(r"^!?((?:imago(?! sync)|accelerate launch|sbatch) .*)", re.MULTILINE)
 TINY = "--batch 2 --sampling.steps 2 --preview.final 1 --preview.trajectory 0 --eval.count 2 --wandb.mode disabled"
 STAND_INS = {
     r"\b(RUN|runs/photos-default-64)\b": "trained",

@@ -23,6 +23,7 @@ COMMANDS = {
     "export": "Write a model's EMA weights as a folder to share.",
     "cache": "List the prepared images in the cache, or clear them.",
     "status": "Say where the run with these training options is, and how it stands.",
+    "sync": "Send Weights & Biases whatever it lacks of a run.",
     "launch-files": "Write the Accelerate config and the SLURM job script into a folder.",
 }
 

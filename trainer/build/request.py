@@ -1,7 +1,9 @@
 """What a training command means for the folder that it names: a new run, a continued one, or a refusal."""
 
+import os
+
 from trainer.config.flags import Options
-from trainer.config.layers import new_config
+from trainer.config.layers import new_config, run_path
 from trainer.config.resume import PER_LAUNCH, WATCHING, continued, differences
 from trainer.config.run import Config
 from trainer.errors import UserError
@@ -11,6 +13,17 @@ from trainer.storage.run_folder import RunFolder
 def is_trial(config: Config) -> bool:
     """Whether the launch only tries the run out, in a scratch folder, and leaves nothing to continue."""
     return config.dry_run or config.self_test
+
+
+def sweep_run_id() -> str | None:
+    """The id that `wandb agent` gave to this run of a sweep, if it started this process."""
+    return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
+
+
+def requested_folder(given: Options) -> RunFolder:
+    """The runs of a W&B sweep share one command, so each gets a folder of its own inside the one that it names."""
+    path, run_id = run_path(new_config(given)), sweep_run_id()
+    return RunFolder(path / f"sweep-{run_id}" if run_id else path)
 
 
 def settled_config(given: Options, folder: RunFolder) -> tuple[Config, bool]:

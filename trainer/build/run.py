@@ -15,6 +15,7 @@ from trainer import hardware
 from trainer.build.fine_tuning import inherit_weights
 from trainer.build.inputs import open_inputs
 from trainer.build.model import build_denoiser
+from trainer.build.request import sweep_run_id
 from trainer.build.state import build_state, fit_process, silence_augmentation
 from trainer.config.checks import check_batch, check_network
 from trainer.config.derive import derived, sharpened
@@ -158,6 +159,6 @@ def build_run(
     state = build_state(config, accelerator, denoiser, codec, classes, examples, passes(config, facts))
 
     earlier = checkpoint.manifest if checkpoint else {} if is_new else folder.status()
-    wandb_id = ranks.from_main(lambda: earlier.get("wandb_id") or uuid.uuid4().hex[:12])
+    wandb_id = ranks.from_main(lambda: sweep_run_id() or earlier.get("wandb_id") or uuid.uuid4().hex[:12])
     provenance = {"classes": classes, "data_fingerprint": data.fingerprint, "wandb_id": wandb_id} | recorded
     return Run(folder, state, data, held_out, facts, checkpoint, provenance)

@@ -150,7 +150,6 @@ class Session:
             logger.info("Resuming from step %d.", self.first_step)
         self.folder.update_status(state="running", wandb_id=wandb_id, error=None)
         if not self.run.checkpoint:
-            self.folder.update_status(wandb_step=0)
             write_list(self.folder.images_file, data.selection, data.images, data.held_images)
             save_picture(grid(data.train.spread(32).gather().numpy(), COLUMNS), self.folder.picture("real"))
         self.evaluate.update_earlier_rows(self.state)

@@ -6,10 +6,10 @@ import os
 import shlex
 from pathlib import Path
 
-from trainer.build.request import is_trial, settled_config
+from trainer.build.request import is_trial, requested_folder, settled_config
 from trainer.config.checks import check_batch, check_launch, check_network
 from trainer.config.flags import Options, add_flags, given_flags
-from trainer.config.layers import given_options, new_config, run_path
+from trainer.config.layers import given_options
 from trainer.config.run import Config
 from trainer.storage.run_folder import RunFolder
 
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_request(arguments: argparse.Namespace) -> tuple[Options, RunFolder]:
     given = given_options(given_flags(arguments, Config), arguments.config)
-    return given, RunFolder(run_path(new_config(given)))
+    return given, requested_folder(given)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Callable
-from pathlib import Path
 
 from trainer.config.run import Config
 from trainer.evaluation.report import write_report
-from trainer.evaluation.verdict import verdict_of, warnings_of
-from trainer.storage.run_folder import Row, RunFolder, best_row
+from trainer.evaluation.verdict import warnings_of
+from trainer.storage.run_folder import Row, RunFolder
+from trainer.training.wandb_content import pictures_of, summary_of
 from trainer.training.wandb_mirror import WandbMirror
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Journal:
         self.warned = set(warnings_of(self.rows))
         self.record_config(config)
         for row in self.rows:
-            self.wandb.log(row, self.pictures(row))
+            self.wandb.log(row, pictures_of(row, self.rows, self.folder, self.config))
 
     def record_config(self, config: Config) -> None:
         self.config = config
@@ -40,21 +40,12 @@ class Journal:
         """A step's one line, written when all its tasks are done. A resumed run repeats them if it is not there."""
         self.folder.append_metrics(row)
         self.rows.append(row)
-        self.wandb.log(row, self.pictures(row))
+        self.wandb.log(row, pictures_of(row, self.rows, self.folder, self.config))
         is_measured = any(name in row for name in HEADLINE)
         if is_measured:
             self.review(row)
         if is_measured or self.folder.preview(row["step"]).exists():
             write_report(self.folder, self.rows, self.summary(), self.classes)
-
-    def pictures(self, row: Row) -> dict[str, Path]:
-        pictures = {"grid": self.folder.preview(row["step"])}
-        if row["step"] == self.config.steps:
-            pictures |= {name: self.folder.picture(name) for name in ("final", "trajectory")}
-            pictures["animation"] = self.folder.animation
-        if self.config.wandb.upload_data and "train_error" in row:
-            pictures |= {name: self.folder.picture(name) for name in ("real", "neighbours")}
-        return pictures
 
     def review(self, row: Row) -> None:
         figures = (f"{name.replace('_', ' ')} {row[name]:.4g}" for name in HEADLINE if name in row)
@@ -64,7 +55,4 @@ class Journal:
                 self.warned.add(title)
                 logger.warning("%s. %s", title, detail)
                 self.wandb.alert(title, detail)
-        summary: Row = {"verdict": verdict_of(self.rows)}
-        if best := best_row(self.rows):
-            summary |= {"best_step": best["step"], "best_held_out_error": best["held_out_error"]}
-        self.wandb.summarise(summary)
+        self.wandb.summarise(summary_of(self.rows))
