@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 from trainer.config.section import Counts, Probability, Section
 
 # What `auto` comes to at full strength.
-MOST_DROPOUT, MOST_AUGMENTATION = 0.15, 0.5
+MOST_DROPOUT, MOST_AUGMENTATION = 0.25, 0.5
 
 
 def _json_object(value: Any) -> Any:
@@ -39,7 +39,7 @@ class ModelConfig(Section):
 
     def dropout_at(self, strength: float) -> float:
         """It rises ahead of the augmentation, which sets the samples back more when it begins."""
-        return MOST_DROPOUT * strength**0.25 if self.dropout == "auto" else self.dropout or 0.0
+        return MOST_DROPOUT * strength**0.5 if self.dropout == "auto" else self.dropout or 0.0
 
 
 class DiffusionConfig(Section):

@@ -17,7 +17,7 @@ FINAL_PREVIEW_SHARE, FINAL_COUNTS = 0.03, (32, 24, 16, 8)
 FIRST_CHECK_PASSES, FIRST_CHECK_STEP, CHECK_SPACING = 32, 64, 2**0.5
 # A first look; the fewest samples that can show a rate to be under 2%; and the most that are drawn to settle it.
 QUICK_SAMPLES, FULL_SAMPLES, MOST_SAMPLES = 32, 160, 960
-CHECK_SHARE, LAST_CHECK_SHARE, MOST_CHECK_STEPS = 0.025, 0.25, 50
+CHECK_SHARE, OVERRUN_SHARE, MOST_CHECK_STEPS = 0.2, 0.025, 50
 ERROR_CALLS = 3 * 6  # three sets of weights or images, at six noise levels
 DECODER_FLOPS_PER_PIXEL = 1e7  # of Stable Diffusion's autoencoder
 
@@ -58,9 +58,11 @@ def check_steps(config: Config, facts: Facts, until: float) -> Iterator[int]:
 
 
 def most_check_samples(config: Config, facts: Facts, step: int) -> int:
-    """The last check decides whether the last checkpoint is handed out, so it may take longer, unless time is short."""
-    share = LAST_CHECK_SHARE if step == config.steps and not config.minutes else CHECK_SHARE
-    further = share * step * step_cost(config, facts) / check_cost(config, facts, FULL_SAMPLES)
+    """A checkpoint that is not cleared is lost to the user, which is worth some time, if the budget has it left."""
+    steps = CHECK_SHARE * step
+    if config.minutes and config.steps:
+        steps = min(steps, OVERRUN_SHARE * step + (config.steps - step) / 2)
+    further = steps * step_cost(config, facts) / check_cost(config, facts, FULL_SAMPLES)
     return min(MOST_SAMPLES, FULL_SAMPLES * (1 + int(further)))
 
 

@@ -73,11 +73,11 @@ class StopConfig(Section):
 
 class WandbConfig(Section):
     mode: Literal["auto", "offline", "disabled"] = "auto"
-    """`auto` follows WANDB_MODE, and is online if you are logged in and the server answers."""
+    """`auto` follows your W&B settings, and is online if you are logged in and the server answers."""
     project: str | None = None
-    """Project; by default WANDB_PROJECT, or imago."""
+    """Project; by default that of your W&B settings, or imago."""
     entity: str | None = None
-    """Team or user; by default WANDB_ENTITY, or your own."""
+    """Team or user; by default that of your W&B settings, or your own."""
     upload_data: bool = False
     """Also upload the pictures that show your own images: the real grid and the nearest neighbours."""
     artifact: bool = False

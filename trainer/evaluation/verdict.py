@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.storage.copy_history import COPY_LIMIT, CopyHistory
+from trainer.storage.copy_history import CopyHistory
 from trainer.storage.run_folder import best_row, comparable_rows
 
 OVERFIT_RISE = 1.03
@@ -26,10 +26,11 @@ def warnings_of(rows: Sequence[dict[str, Any]]) -> dict[str, str]:
         found["The model copies its training images"] = (
             f"At step {records[-1].step}, {records[-1]}; see samples/neighbours.png. More images would help."
         )
-    if step := next((row["step"] for row in rows if row.get("winds_down_to", 0) >= rows[-1]["step"]), None):
+    if decided := next((row for row in rows if row.get("winds_down_to", 0) >= rows[-1]["step"]), None):
         found["The run ends early"] = (
-            f"At step {step}, over {COPY_LIMIT:.0%} of its samples were near-copies and regularisation could rise no "
-            "further, so more training would only have memorised."
+            f"At step {decided['step']}, {decided['copy_rate']:.1%} of its samples were near-copies, and "
+            "regularisation could rise no further. More training would only memorise, so it winds down to step "
+            f"{decided['winds_down_to']}."
         )
     return found
 

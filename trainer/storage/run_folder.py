@@ -21,7 +21,7 @@ from trainer.storage.version import FORMAT, check_format
 
 Row = dict[str, Any]
 MOST_ERROR_CHARACTERS = 500
-STATUS_LOCK = threading.Lock()  # the checkpoint and W&B threads update the status too
+STATUS_LOCK = threading.Lock()  # the checkpoint thread updates the status too
 
 
 def comparable_rows(rows: Iterable[Row]) -> list[Row]:

@@ -22,8 +22,8 @@ from trainer.training.tasks import is_checked, is_evaluated
 
 logger = logging.getLogger(__name__)
 COPY_SEED = 1
-# Each rise sets the samples back for a while, so the first is small and waits until copies are near.
-FIRST_STRENGTH, STEERED_NOVELTY = 1 / 16, 0.92
+FIRST_STRENGTH = 1 / 16  # each rise sets the samples back for a while, and a large one for long
+PROVABLE_SHARE = 0.75  # of the limit; a higher rate would take more samples to tell from it than are ever drawn
 WIND_DOWN_SHARE = 0.1
 
 
@@ -68,15 +68,13 @@ class CopyCheck:
     def needed_strength(self, state: TrainState, copies: Copies) -> float:
         # Fixed counts, so that how closely a run is watched does not change it.
         quick, full = (self.record(state, copies.first(count)) for count in (QUICK_SAMPLES, FULL_SAMPLES))
-        if not (state.regularization or quick.shows_memorising):
-            return 0.0
-        if not (full.has_copies or full.novelty < STEERED_NOVELTY):
+        if not (full.shows_memorising and (state.regularization or quick.shows_memorising)):
             return state.regularization
         doubled = max(FIRST_STRENGTH, 2 * state.regularization)
         return min(1.0, 2 * doubled if full.is_over_limit else doubled)
 
     def enough_copies(self, state: TrainState) -> Copies:
-        """A few samples if nothing is amiss. Otherwise more, until the rate is clearly under the limit, or over it."""
+        """A few samples if nothing is amiss. Otherwise more, while the rate may yet be proven under the limit."""
         config = state.config
         is_decisive = is_checked(state, self.facts) or (state.is_finished and config.regularize)
         count = (config.eval.count or 0) if is_evaluated(state, self.facts) else 0
@@ -88,7 +86,7 @@ class CopyCheck:
             return copies
         while (count := len(copies.samples)) < most_check_samples(config, self.facts, state.step):
             record = self.record(state, copies)
-            if count >= FULL_SAMPLES and (record.is_proven or record.is_over_limit):
+            if count >= FULL_SAMPLES and (record.is_proven or record.copy_rate > PROVABLE_SHARE * record.limit):
                 break
             copies += self.drawn(state, count, (count // FULL_SAMPLES + 1) * FULL_SAMPLES)
         return copies
@@ -117,5 +115,4 @@ class CopyCheck:
             return {}
         state.end_at(end)
         state.schedule.is_winding_down = True
-        logger.info("Step %d: more training would only memorise, so the run winds down to step %d.", state.step, end)
         return {"winds_down_to": end}

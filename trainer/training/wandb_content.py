@@ -6,7 +6,7 @@ from trainer.config.run import Config
 from trainer.evaluation.verdict import verdict_of
 from trainer.storage.run_folder import Row, RunFolder, best_row
 
-TRAIN_FIGURES = ("loss", "learning_rate", "grad_norm", "epoch", "skipped_steps", "regularization")
+TRAIN_FIGURES = ("loss", "learning_rate", "grad_norm", "epoch", "skipped_steps", "regularization", "winds_down_to")
 LOCAL_FIGURES = ("basis",)
 
 
