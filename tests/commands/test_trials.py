@@ -38,7 +38,7 @@ def test_a_dry_run_foretells_time_and_disk_and_leaves_nothing(shapes, trained, t
     assert figure(r"(\S+) images a second", said) == pytest.approx(12 / step_seconds, rel=0.01)
     assert 200 < 3600 * figure(r"about (\S+) hours", said) / step_seconds < 220
     one = sum(file.stat().st_size for file in trained.glob("checkpoints/step_00000012/*"))
-    assert figure(r"up to (\S+) MB in 25 checkpoints", said) == pytest.approx(25 * one / 1e6, rel=0.02)
+    assert figure(r"up to (\S+) MB in 26 checkpoints", said) == pytest.approx(26 * one / 1e6, rel=0.02)
     assert re.search(r"Memory +(\d{3}\.\d MB|\d\.\d GB)", said)
 
 

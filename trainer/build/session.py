@@ -93,13 +93,13 @@ class Session:
         reason = None
         with closing(Progress("Step", state.config.steps, state.step)) as progress, closing(profile):
             tasks: list[Task] = [
-                Pace(ranks, self.clock, facts, self.is_suspect, state.step),
                 Save(saver, facts),
                 Log(ranks, self.clock, progress, state.step),
                 profile,
                 self.evaluate,
                 copy_check,
                 Preview(ranks, folder, facts),
+                Pace(ranks, self.clock, facts, self.is_suspect, state.step),
             ]
             loop = Loop(state, tasks, self.commit, self.on_replanned, ranks, saver, stop, self.clock, progress)
             try:

@@ -33,8 +33,12 @@ class CopyRecord:
         return max(COPY_LIMIT, self.unseen_copy_rate + min(self.unseen_copy_rate, COPY_LIMIT))
 
     @property
+    def has_copies(self) -> bool:
+        return self.copy_rate > self.unseen_copy_rate + COPY_LIMIT / 2
+
+    @property
     def shows_memorising(self) -> bool:
-        return self.copy_rate > self.unseen_copy_rate + COPY_LIMIT / 2 or self.novelty < LEAST_NOVELTY
+        return self.has_copies or self.novelty < LEAST_NOVELTY
 
     @property
     def is_over_limit(self) -> bool:

@@ -7,7 +7,14 @@ from functools import cached_property, partial
 
 import torch
 
-from trainer.config.pacing import FULL_SAMPLES, QUICK_SAMPLES, check_sampling, check_steps, most_check_samples
+from trainer.config.pacing import (
+    FULL_SAMPLES,
+    QUICK_SAMPLES,
+    check_sampling,
+    check_steps,
+    most_check_samples,
+    with_intervals,
+)
 from trainer.config.sizing import Facts
 from trainer.data.pictures import save_picture
 from trainer.errors import NonFiniteSamplesError
@@ -22,7 +29,8 @@ from trainer.training.tasks import is_checked, is_evaluated
 
 logger = logging.getLogger(__name__)
 COPY_SEED = 1
-FIRST_STRENGTH = 1 / 16  # each rise sets the samples back for a while, and a large one for long
+# Each rise sets the samples back for a while, so the first is small, and all wait until copies are near.
+FIRST_STRENGTH, STEERED_NOVELTY = 1 / 16, 0.92
 PROVABLE_SHARE = 0.75  # of the limit; a higher rate would take more samples to tell from it than are ever drawn
 WIND_DOWN_SHARE = 0.1
 
@@ -68,7 +76,8 @@ class CopyCheck:
     def needed_strength(self, state: TrainState, copies: Copies) -> float:
         # Fixed counts, so that how closely a run is watched does not change it.
         quick, full = (self.record(state, copies.first(count)) for count in (QUICK_SAMPLES, FULL_SAMPLES))
-        if not (full.shows_memorising and (state.regularization or quick.shows_memorising)):
+        is_near = full.has_copies or full.novelty < STEERED_NOVELTY
+        if not (is_near and (state.regularization or quick.shows_memorising)):
             return state.regularization
         doubled = max(FIRST_STRENGTH, 2 * state.regularization)
         return min(1.0, 2 * doubled if full.is_over_limit else doubled)
@@ -114,5 +123,6 @@ class CopyCheck:
         if not (config.minutes and record.is_over_limit and end < (config.steps or math.inf)):
             return {}
         state.end_at(end)
+        state.config = with_intervals(state.config, self.facts)  # if the budget was still being timed
         state.schedule.is_winding_down = True
         return {"winds_down_to": end}
