@@ -12,8 +12,6 @@ from trainer.data.entries import Remark
 from trainer.data.formats import HEIC_SIGNATURE, PILLOW_FORMATS, PIXEL_LIMIT, SIGNATURE
 from trainer.data.framing import Framing
 
-Image.MAX_IMAGE_PIXELS = PIXEL_LIMIT // 2  # Pillow refuses at twice its setting
-
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -37,6 +35,7 @@ def register_heic() -> None:
 
 
 def open_image(content: bytes) -> ImageFile.ImageFile:
+    Image.MAX_IMAGE_PIXELS = PIXEL_LIMIT // 2  # Pillow refuses at twice its setting
     formats: tuple[str, ...] = PILLOW_FORMATS
     if HEIC_SIGNATURE.match(content) and b"avif" not in content[:64]:
         register_heic()
@@ -67,11 +66,15 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def decode(content: bytes, framing: Framing) -> tuple[np.ndarray, Remark]:
-    """Turning and colour conversion come after the resize, where they cost almost nothing."""
     image = open_image(content)
     colour.rescale_transparent_colour(image)
     if image.format not in ("JPEG", "MPO"):
         image.load()  # a TIFF is turned upright as it loads
+    return framed(image, framing)
+
+
+def framed(image: Image.Image, framing: Framing) -> tuple[np.ndarray, Remark]:
+    """Turning and colour conversion come after the resize, where they cost almost nothing."""
     orientation = orientation_of(image)
     as_stored = framing.on_its_side() if 5 <= orientation <= 8 else framing
     across, down = as_stored.scales(*image.size)

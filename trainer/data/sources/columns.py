@@ -1,7 +1,10 @@
 """Choosing a table's columns, and reading a label from a cell."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from PIL import Image
 
 from trainer.errors import UserError
 from trainer.text import listed
@@ -37,12 +40,15 @@ def no_labels_note(table: str, others: Collection[str]) -> str:
     return f"No labels were taken from {table}; {LABEL_FLAG} can name one of: {listed(others)}"
 
 
-def label_text(value: object, place: str) -> str | None:
+def label_text(value: object, place: str, class_names: Mapping[Any, str | None] | None = None) -> str | None:
     """Tools that meet one empty cell turn a column of whole numbers into 1.0, 2.0 and NaN."""
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list) and len(value) <= 1:
         value = value[0] if value else None
-    if isinstance(value, list | dict | bytes):
+    if isinstance(value, list | tuple | dict | bytes | Image.Image):
         raise UserError(f"{place}: a label must be one name or number. Use {LABEL_FLAG}, or --dataset.labels off")
+    if class_names and isinstance(value, int | float):
+        value = class_names.get(value, value)
     if value is None or value != value:
         return None
     return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip()) or None

@@ -18,6 +18,9 @@ HUB_URL = re.compile(rf"(?:hf://|https://(?:huggingface|hf)\.co/)datasets/({HUB_
 FILE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".parquet", ".csv", ".jsonl")
 Located = tuple[str, Callable[[], Source]]
 """A title that identifies a source, and the function that looks at what it holds now."""
+PYTHON_NAME = re.compile(r"[a-z]+-[0-9a-f]{8}@python")
+OFFERS: list[tuple[str, Callable[[Framing, DatasetConfig], Source]]] = []
+"""The data that is inside a `memory.offered` block now, by name."""
 
 
 def locate(source: str | Located | None, framing: Framing, options: DatasetConfig) -> Located:
@@ -25,6 +28,10 @@ def locate(source: str | Located | None, framing: Framing, options: DatasetConfi
         return source
     if source is None:
         return "the built-in butterflies", partial(butterflies, framing, options.labels)
+    if PYTHON_NAME.fullmatch(source):
+        if find := dict(OFFERS).get(source):
+            return source, partial(find, framing, options)
+        raise UserError(f"{source}: these images came from Python, and only trainer.fit can supply them")
     if "://" in source:
         if url := HUB_URL.fullmatch(without_secrets(source)):
             return url[1], partial(hub_source, url[1], options)

@@ -26,6 +26,11 @@ def holds_bytes(feature: Any) -> bool:
     return getattr(inner, "dtype", None) in ("binary", "large_binary")
 
 
+def image_columns(features: Any) -> list[str]:
+    typed = [name for name, feature in features.items() if isinstance(feature, datasets.Image)]
+    return typed or [name for name, feature in features.items() if holds_bytes(feature)]
+
+
 def stored_elsewhere(name: str, label: str | None, file: Path) -> Encoded | Skipped:
     if not file.is_file():
         return Skipped(name, f"there is no file {file}", "unreadable")
@@ -37,9 +42,9 @@ class Table:
 
     def __init__(self, title: str, features: Any, options: DatasetConfig, notes: list[str]) -> None:
         self.title = title
-        images = [name for name, feature in features.items() if isinstance(feature, datasets.Image)]
-        images = images or [name for name, feature in features.items() if holds_bytes(feature)]
-        image = columns.choose_column(title, features, options.image_column, images, columns.IMAGE_FLAG)
+        image = columns.choose_column(
+            title, features, options.image_column, image_columns(features), columns.IMAGE_FLAG
+        )
         if image is None:
             raise UserError(
                 f"{title} has no column of images. If one holds their paths, give {columns.IMAGE_FLAG} one of: "
@@ -63,9 +68,8 @@ class Table:
 
     def entries(self, batches: Iterable[Any], prefix: str, base: Path) -> Iterator[Encoded | Skipped]:
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
-            name, cell, value = f"{prefix}{number:06d}", row[self.image], row.get(self.label)
-            value = self.class_names.get(value, value) if isinstance(value, int) else value
-            label = columns.label_text(value, f"{self.title}, row {number}")
+            name, cell = f"{prefix}{number:06d}", row[self.image]
+            label = columns.label_text(row.get(self.label), f"{self.title}, row {number}", self.class_names)
             content = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
             if isinstance(content, bytes):
                 yield Encoded(name, label, len(content), partial(bytes, content))
@@ -106,16 +110,18 @@ def read_parquet(shards: list[File], base: Path, options: DatasetConfig, is_alon
     return Contents(sum(map(count_rows, shards)), entries(), notes)
 
 
-def read_dataset(dataset: Any, title: str, base: Path, options: DatasetConfig) -> Contents:
-    """From a `Dataset`, or a `DatasetDict` of splits."""
-    notes = []
+def chosen_split(dataset: Any, options: DatasetConfig) -> tuple[Any, list[str]]:
+    """From a `Dataset`, or a `DatasetDict` of splits; with the notes on the choice."""
     if isinstance(dataset, dict):
         split = choose_split(dataset, options.split)
-        if len(dataset) > 1:
-            notes.append(split_note(split, dataset))
-        dataset = dataset[split]
-    elif options.split != str(dataset.split):
+        return dataset[split], [split_note(split, dataset)] if len(dataset) > 1 else []
+    if options.split != str(dataset.split):
         require_no_split(options.split)
+    return dataset, []
+
+
+def read_dataset(dataset: Any, title: str, base: Path, options: DatasetConfig) -> Contents:
+    dataset, notes = chosen_split(dataset, options)
     table = Table(title, dataset.features, options, notes)
     batches = dataset.select_columns(table.columns).with_format("arrow").iter(ROWS_AT_ONCE)
     return Contents(len(dataset), table.entries(batches, "", base), notes)
