@@ -1,6 +1,7 @@
 """Where prepared data lives."""
 
 import filecmp
+import hashlib
 import os
 import shutil
 import uuid
@@ -18,6 +19,7 @@ from trainer.text import cause, format_bytes
 
 Kind = Literal["latents", "features", "compiled"]
 SETS = "image-sets"
+SUFFIXES = {"latents": "bin", "features": "safetensors"}
 ELSEWHERE = "Set IMAGO_CACHE to another folder"
 
 
@@ -35,6 +37,11 @@ def sets_folder() -> Path:
 def cache_folder(kind: Kind) -> Path:
     """Prefixed, since IMAGO_CACHE may name a folder in which the user has a `features` of their own."""
     return private_folder(cache_root() / f"imago-{kind}")
+
+
+def cache_file(kind: Kind, *identity: bytes) -> Path:
+    """The place of the file whose content `identity` determines. Write it through `caching`."""
+    return cache_folder(kind) / f"{hashlib.sha256(b''.join(identity)).hexdigest()[:32]}.{SUFFIXES[kind]}"
 
 
 def private_folder(folder: Path) -> Path:

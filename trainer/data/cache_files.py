@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainer.claim import CLAIM_NAME
-from trainer.data.cache import SETS
+from trainer.data.cache import SETS, SUFFIXES
 from trainer.data.image_set import CONTACT_SHEET, FILES
 from trainer.files import TEMPORARY_PREFIX
 
@@ -28,8 +28,7 @@ TRITON_FILE = r"triton/\d+/[\w-]{43,64}/[\w.-]+\.(json|source|ttir|ttgir|llir|pt
 # For each folder of the cache, the paths inside it. Release 0.1.0 kept a lock file beside each folder of sets.
 OWN_PATHS = {
     SETS: rf"{DIGEST}(/{SET_FILE}|/{CLAIM}|\.lock)",
-    "imago-latents": rf"({PARTIAL}/)?{TEMPORARY}{KEY}\.bin|{PARTIAL}/{CLAIM}",
-    "imago-features": rf"({PARTIAL}/)?{TEMPORARY}{KEY}\.safetensors|{PARTIAL}/{CLAIM}",
+    **{f"imago-{kind}": rf"({PARTIAL}/)?{TEMPORARY}{KEY}\.{end}|{PARTIAL}/{CLAIM}" for kind, end in SUFFIXES.items()},
     "imago-compiled": rf"{INDUCTOR_FILE}|{TRITON_FILE}|cache/[0-9a-f]{{64}}",
 }
 

@@ -1,6 +1,5 @@
 """Scores images against real ones, sharing the work among ranks."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.cache import cache_folder, caching
+from trainer.data.cache import cache_file, caching
 from trainer.data.image_set import ImageSet
 from trainer.data.order import Purpose, generator
 from trainer.errors import UserError
@@ -44,8 +43,7 @@ def features_of(ranks: Ranks, network: FeatureNetwork, pixels: np.ndarray, rows:
 def cached_features(ranks: Ranks, network: FeatureNetwork, images: ImageSet, rows: np.ndarray) -> Tensor:
     # The same files give other pixels at another size or framing, so the key is of the pixels and not of the files.
     framing = f"{network.fingerprint} {images.folder.parent.name} {images.folder.name}"
-    key = hashlib.sha256(framing.encode() + images.looks[rows].tobytes())
-    path = cache_folder("features") / f"{key.hexdigest()[:32]}.safetensors"
+    path = cache_file("features", framing.encode(), images.looks[rows].tobytes())
     cached = ranks.from_main(lambda: read_tensors(path)["features"].numpy() if path.exists() else None)
     if cached is not None:
         return torch.from_numpy(cached)

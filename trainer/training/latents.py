@@ -1,6 +1,5 @@
 """Latents of a run's images and of their mirror images, encoded once, by all ranks together."""
 
-import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 
 from trainer.data.batches import Examples, LatentExamples
-from trainer.data.cache import cache_folder, caching, require_space
+from trainer.data.cache import cache_file, caching, require_space
 from trainer.data.image_set import ImageSet
 from trainer.evaluation.features import weights_hash
 from trainer.models.codecs import Autoencoder, Codec
@@ -24,11 +23,8 @@ def encoded(ranks: Ranks, codec: Codec, examples: Examples, images: ImageSet, de
         return examples
     height, width, channels = images.pixels.shape[1:]
     shape = (len(examples), 2, *codec.shape(channels, (height, width)))
-    identity = (
-        weights_hash(codec).encode() + images.ids[examples.rows].tobytes() + images.looks[examples.rows].tobytes()
-    )
-    key = hashlib.sha256(identity + f"{shape} {codec.scale} {codec.shift}".encode()).hexdigest()[:32]
-    path = cache_folder("latents") / f"{key}.bin"
+    hashes = images.ids[examples.rows].tobytes() + images.looks[examples.rows].tobytes()
+    path = cache_file("latents", weights_hash(codec).encode(), hashes, f"{shape} {codec.scale} {codec.shift}".encode())
 
     @torch.no_grad()
     def encode(chunk: Sequence[int]) -> np.ndarray:
