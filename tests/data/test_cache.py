@@ -123,6 +123,21 @@ def test_a_killed_worker_costs_no_image():
     worker.stop()
 
 
+def test_a_worker_ignores_term_and_a_crash_blames_only_its_file(monkeypatch):
+    def crashing(self, contents):
+        if shade(2) in contents:
+            (self.process or self.start()).kill()
+        return ask(self, contents)
+
+    worker, ask = Worker(Framing(1, 1)), Worker.ask
+    (process := worker.start()).terminate()
+    assert worker.decode([shade(7)])[0].pixels == b"\7\7\7" and worker.process is process
+    monkeypatch.setattr(Worker, "ask", crashing)
+    first, second, third = worker.decode([shade(1), shade(2), shade(3)])
+    assert (first.pixels, third.pixels) == (b"\1\1\1", b"\3\3\3") and "crashed" in second
+    worker.stop()
+
+
 def test_lack_of_space_before_and_during(data, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")

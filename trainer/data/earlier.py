@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.data.entries import look_of
+from trainer.data.entries import Decoded, look_of
 from trainer.data.image_set import PIXELS, RECORD, RECORDS
-from trainer.data.worker import Decoded
 
 
 class EarlierWork:

@@ -1,12 +1,16 @@
 """What passes from a source, through decoding, into the cache."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntFlag
 from typing import Literal, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
+
+from trainer.errors import UserError
+from trainer.text import cause, printable
 
 
 class Encoded(NamedTuple):
@@ -21,6 +25,12 @@ class Encoded(NamedTuple):
 class Remark(IntFlag):
     UPSCALED = 1
     DIM = 2
+
+
+class Decoded(NamedTuple):
+    look: int
+    remarks: int
+    pixels: bytes
 
 
 class Prepared(NamedTuple):
@@ -57,6 +67,16 @@ class Source(NamedTuple):
 
     stamp: str
     read: Callable[[], Contents]
+
+
+@contextmanager
+def reading(name: object, *errors: type[Exception]) -> Iterator[None]:
+    """Reports an OSError, or one of `errors`, as the fault of the named file."""
+    errors += (OSError,)
+    try:
+        yield
+    except errors as error:
+        raise UserError(f"cannot read {printable(str(name))}: {cause(error)}") from None
 
 
 def content_id(content: bytes) -> int:

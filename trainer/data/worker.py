@@ -4,42 +4,27 @@ It is a plain subprocess on pipes. A fork is unsafe beside a trainer's threads, 
 the user's script again. It ends when its input closes, so it cannot outlive its parent.
 """
 
-import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
-from trainer.data.entries import look_of
+from trainer.data.entries import Decoded, look_of
 from trainer.data.framing import Framing
 from trainer.text import cause
 
-
-class Decoded(NamedTuple):
-    look: int
-    remarks: int
-    pixels: bytes
+DIED = (EOFError, BrokenPipeError, pickle.UnpicklingError)  # the last if it died in the middle of a message
 
 
-def send(stream: IO[bytes], facts: Any, blobs: Sequence[bytes]) -> None:
-    stream.write(json.dumps([facts, [len(blob) for blob in blobs]]).encode() + b"\n" + b"".join(blobs))
+def send(stream: IO[bytes], message: object) -> None:
+    pickle.dump(message, stream)
     stream.flush()
-
-
-def receive(stream: IO[bytes]) -> tuple[Any, list[bytes]]:
-    if not (line := stream.readline()).endswith(b"\n"):
-        raise EOFError
-    facts, sizes = json.loads(line)
-    blobs = [stream.read(size) for size in sizes]
-    if sum(map(len, blobs)) != sum(sizes):
-        raise EOFError
-    return facts, blobs
 
 
 class Worker:
@@ -55,20 +40,19 @@ class Worker:
             return []
         try:
             return self.ask(contents)
-        except (EOFError, BrokenPipeError):
+        except DIED:
             self.stop()
         if len(contents) > 1:
             return [result for content in contents for result in self.decode([content])]
-        with suppress(EOFError, BrokenPipeError):  # once more, lest a file be blamed for a kill from outside
+        with suppress(*DIED):  # once more, lest a file be blamed for a kill from outside
             return self.ask(contents)
         self.stop()
         return ["the decoder crashed on it, or ran out of memory"]
 
     def ask(self, contents: Sequence[bytes]) -> list[Decoded | str]:
         process = self.process or self.start()
-        send(process.stdin, asdict(self.framing), contents)
-        answers = zip(*receive(process.stdout), strict=True)
-        return [facts if isinstance(facts, str) else Decoded(facts[0], facts[1], blob) for facts, blob in answers]
+        send(process.stdin, (self.framing, contents))
+        return pickle.load(process.stdout)
 
     def start(self) -> Any:
         search_path = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
@@ -100,20 +84,18 @@ def serve() -> None:
     for descriptor in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
-    def attempt(content: bytes, framing: Framing) -> tuple[Any, bytes]:
+    def attempt(content: bytes, framing: Framing) -> Decoded | str:
         try:
             pixels, remarks = decode(content, framing)
         except Exception as error:  # damaged files raise errors of every type
-            return cause(error), b""
-        return [look_of(pixels), remarks], pixels.tobytes()
+            return cause(error)
+        return Decoded(look_of(pixels), int(remarks), pixels.tobytes())
 
-    with suppress(EOFError, BrokenPipeError):
-        send(answers, "ready", [])
+    with suppress(*DIED):
+        os.write(answers.fileno(), b"ready\n")
         while True:
-            settings, contents = receive(sys.stdin.buffer)
-            framing = Framing(**settings)
-            facts, blobs = zip(*(attempt(content, framing) for content in contents), strict=True)
-            send(answers, facts, blobs)
+            framing, contents = pickle.load(sys.stdin.buffer)
+            send(answers, [attempt(content, framing) for content in contents])
 
 
 if __name__ == "__main__":

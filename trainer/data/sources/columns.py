@@ -1,9 +1,11 @@
 """Choosing a table's columns, and reading a label from a cell."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from trainer.errors import UserError
@@ -40,15 +42,24 @@ def no_labels_note(table: str, others: Collection[str]) -> str:
     return f"No labels were taken from {table}; {LABEL_FLAG} can name one of: {listed(others)}"
 
 
-def label_text(value: object, place: str, class_names: Mapping[Any, str | None] | None = None) -> str | None:
+def class_names(classes: Any) -> dict[int, str | None]:
+    """torchvision's ImageNet has several names for each class, and gives two classes the same one."""
+    if not isinstance(classes, list | tuple | np.ndarray):
+        return {}
+    names = [str(name[0] if isinstance(name, tuple) else name) for name in classes]
+    counts = Counter(names)
+    return {-1: None} | {label: name if counts[name] == 1 else f"{name} {label}" for label, name in enumerate(names)}
+
+
+def label_text(value: object, place: str, names: Mapping[Any, str | None] | None = None) -> str | None:
     """Tools that meet one empty cell turn a column of whole numbers into 1.0, 2.0 and NaN."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list) and len(value) <= 1:
         value = value[0] if value else None
     if isinstance(value, list | tuple | dict | bytes | Image.Image):
         raise UserError(f"{place}: a label must be one name or number. Use {LABEL_FLAG}, or --dataset.labels off")
-    if class_names and isinstance(value, int | float):
-        value = class_names.get(value, value)
+    if names and isinstance(value, int | float):
+        value = names.get(value, value)
     if value is None or value != value:
         return None
     return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip()) or None

@@ -11,7 +11,7 @@ from pathlib import Path
 import xxhash
 
 from trainer.config.dataset import DatasetConfig
-from trainer.data.entries import Contents, Skipped, Source
+from trainer.data.entries import Contents, Skipped, Source, reading
 from trainer.data.sources.files import read_files
 from trainer.data.sources.layout import in_other_split, shard_split
 from trainer.data.sources.metadata import METADATA
@@ -30,10 +30,8 @@ MOST_ILLUSTRATIONS = 5  # a folder of shards may hold a few pictures for its REA
 def local_source(path: Path, options: DatasetConfig) -> Source:
     if options.name or options.revision:
         logger.warning(f"--dataset.name and --dataset.revision are for the Hub; all of {printable(str(path))} is read.")
-    try:
+    with reading(path):
         return folder_source(path, options) if path.is_dir() else file_source(path, options)
-    except OSError as error:
-        raise UserError(f"cannot read {printable(str(path))}: {cause(error)}") from None
 
 
 def file_source(path: Path, options: DatasetConfig) -> Source:

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from trainer.config.dataset import DatasetConfig
-from trainer.data.entries import Source
+from trainer.data.entries import Source, reading
 from trainer.data.framing import Framing
 from trainer.data.sources.butterflies import butterflies
 from trainer.data.sources.hub import hub_source
 from trainer.data.sources.local import local_source
 from trainer.errors import UserError
-from trainer.text import HUB_ID, cause, printable, without_secrets
+from trainer.text import HUB_ID, printable, without_secrets
 
 HUB_URL = re.compile(rf"(?:hf://|https://(?:huggingface|hf)\.co/)datasets/({HUB_ID})/?")
 FILE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".parquet", ".csv", ".jsonl")
@@ -39,12 +39,10 @@ def locate(source: str | Located | None, framing: Framing, options: DatasetConfi
             f"{printable(without_secrets(source))}: only a Hub data set's URL can be read. Download the data first"
         )
     path = Path(source).expanduser()
-    try:
+    with reading(source):
         if source and path.exists():
             path = path.resolve()
             return printable(str(path)), partial(local_source, path, options)
-    except OSError as error:
-        raise UserError(f"cannot read {printable(source)}: {cause(error)}") from None
     # Where `data/` is a folder here, `data/phtos` is a slip of the hand, and no business of the Hub's.
     could_be_hub = re.fullmatch(HUB_ID, source) and not source.lower().endswith(FILE_SUFFIXES)
     if could_be_hub and not path.parent.is_dir():

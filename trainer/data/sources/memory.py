@@ -7,7 +7,6 @@ import os
 import random
 import re
 import sys
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -27,7 +26,7 @@ from trainer.data.entries import Contents, Prepared, Source, content_id, look_of
 from trainer.data.formats import SUFFIX
 from trainer.data.framing import Framing
 from trainer.data.sources.arrays import Levels, as_array, as_picture, checked, is_image, require_several
-from trainer.data.sources.columns import label_text
+from trainer.data.sources.columns import class_names, label_text
 from trainer.data.sources.layout import require_no_split
 from trainer.data.sources.locate import OFFERS
 from trainer.errors import UserError
@@ -101,15 +100,6 @@ def hash_of(value: Any) -> int:
         return hash_of([value.encode(errors="replace"), Path(value).read_bytes()])
     # The default text of an object holds its address.
     return content_id(value if isinstance(value, bytes) else re.sub(r" at 0x\w+", "", repr(value)).encode())
-
-
-def class_names(classes: Any) -> dict[int, str | None]:
-    """torchvision's ImageNet has several names for each class, and gives two classes the same one."""
-    if not isinstance(classes, list | tuple | np.ndarray):
-        return {}
-    names = [str(name[0] if isinstance(name, tuple) else name) for name in classes]
-    counts = Counter(names)
-    return {-1: None} | {label: name if counts[name] == 1 else f"{name} {label}" for label, name in enumerate(names)}
 
 
 class Rows:

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.config.dataset import DatasetConfig
-from trainer.data.entries import Skipped
+from trainer.data.entries import Skipped, reading
 from trainer.data.sources import columns
 from trainer.data.sources.layout import folder_of
 from trainer.data.sources.walk import File
 from trainer.errors import UserError
-from trainer.text import cause, composed, listed, printable, without_secrets
+from trainer.text import composed, listed, printable, without_secrets
 
 METADATA = re.compile(r"(^|/)metadata\.(csv|tsv|jsonl)$", re.IGNORECASE)
 FILE_COLUMNS = ("filename", "file", "filepath", "path", "image", "imagepath", "imagename", "imagefilename")
@@ -63,12 +63,12 @@ def json_rows(text: str, table: str) -> Rows:
 
 
 def read_text(file: File, table: str) -> str:
+    with reading(table, Exception):  # each archive format has errors of its own
+        content = file.read()
     try:
-        text = io.TextIOWrapper(io.BytesIO(file.read()), encoding="utf-8-sig").read()
+        text = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
         raise UserError(f"{table} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8)") from None
-    except Exception as error:  # each archive format has errors of its own
-        raise UserError(f"cannot read {table}: {cause(error)}") from None
     if "\0" in text:
         raise UserError(f"{table} holds NUL bytes, as UTF-16 does. Save it as UTF-8 (in Excel: CSV UTF-8)")
     return text

@@ -10,12 +10,12 @@ import pyarrow
 import pyarrow.parquet
 
 from trainer.config.dataset import DatasetConfig
-from trainer.data.entries import Contents, Encoded, Skipped
+from trainer.data.entries import Contents, Encoded, Skipped, reading
 from trainer.data.sources import columns
 from trainer.data.sources.layout import choose_split, require_no_split, split_note
 from trainer.data.sources.walk import File
 from trainer.errors import UserError
-from trainer.text import cause, listed, printable
+from trainer.text import listed, printable
 
 ROWS_AT_ONCE = 64
 
@@ -63,8 +63,7 @@ class Table:
             if note and note not in notes:
                 notes.append(note)
         self.columns = [image, self.label] if self.label else [image]
-        names = getattr(features.get(self.label), "names", None)
-        self.class_names = {-1: None, **dict(enumerate(names))} if names else {}
+        self.class_names = columns.class_names(getattr(features.get(self.label), "names", None))
 
     def entries(self, batches: Iterable[Any], prefix: str, base: Path) -> Iterator[Encoded | Skipped]:
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
@@ -84,28 +83,19 @@ class Table:
 def read_parquet(shards: list[File], base: Path, options: DatasetConfig, is_alone: bool) -> Contents:
     notes: list[str] = []
 
-    def unreadable(shard: File, error: Exception) -> UserError:
-        return UserError(f"cannot read {printable(shard.name)}: {cause(error)}")
-
     def count_rows(shard: File) -> int:
-        try:
-            with shard.open() as stream:
-                return int(pyarrow.parquet.read_metadata(stream).num_rows)
-        except (pyarrow.ArrowException, OSError) as error:
-            raise unreadable(shard, error) from None
+        with reading(shard.name, pyarrow.ArrowException), shard.open() as stream:
+            return int(pyarrow.parquet.read_metadata(stream).num_rows)
 
     def entries() -> Iterator[Encoded | Skipped]:
         for shard in shards:
-            try:
+            with reading(shard.name, pyarrow.ArrowException), shard.open() as stream:
                 # Without a buffer size, a whole row group is read at once, and it can be gigabytes.
-                with shard.open() as stream:
-                    file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-                    features = datasets.Features.from_arrow_schema(file.schema_arrow)
-                    table = Table(printable(shard.name), features, options, notes)
-                    batches = file.iter_batches(ROWS_AT_ONCE, columns=table.columns, use_threads=False)
-                    yield from table.entries(batches, "" if is_alone else f"{shard.name}/", base)
-            except (pyarrow.ArrowException, OSError) as error:
-                raise unreadable(shard, error) from None
+                file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                features = datasets.Features.from_arrow_schema(file.schema_arrow)
+                table = Table(printable(shard.name), features, options, notes)
+                batches = file.iter_batches(ROWS_AT_ONCE, columns=table.columns, use_threads=False)
+                yield from table.entries(batches, "" if is_alone else f"{shard.name}/", base)
 
     return Contents(sum(map(count_rows, shards)), entries(), notes)
 
@@ -128,9 +118,6 @@ def read_dataset(dataset: Any, title: str, base: Path, options: DatasetConfig) -
 
 
 def read_saved(folder: Path, options: DatasetConfig) -> Contents:
-    title = printable(str(folder))
-    try:
+    with reading(folder, pyarrow.ArrowException, ValueError, KeyError):
         dataset = datasets.load_from_disk(str(folder))
-    except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
-        raise UserError(f"cannot read {title}: {cause(error)}") from None
-    return read_dataset(dataset, title, folder, options)
+    return read_dataset(dataset, printable(str(folder)), folder, options)

@@ -15,7 +15,7 @@ from itertools import groupby
 from typing import Any
 
 from trainer.config.dataset import DatasetConfig
-from trainer.data.entries import Contents, Encoded, Skipped
+from trainer.data.entries import Contents, Encoded, Skipped, reading
 from trainer.data.formats import SUFFIX
 from trainer.data.sources import columns
 from trainer.data.sources.layout import Layout, folder_of, in_other_split
@@ -26,19 +26,17 @@ from trainer.text import cause, printable
 
 def members(shard: File, with_content: bool) -> Iterator[tuple[str, bytes | None]]:
     """In stored order, since a compressed tar cannot be read in any other. A link has no content."""
-    try:
-        with shard.open() as stream, tarfile.open(fileobj=stream) as archive:
-            while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # it would keep every header
-                if not member.isdir() and not is_litter(name := archive_name(member.name)):
-                    content = archive.extractfile(member) if with_content and member.isfile() else None
-                    yield name, content.read() if content else None
-            # tarfile takes a cut or damaged header for the end of the archive.
-            archive.fileobj.seek(archive.offset)
-            if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise EOFError("it is cut short or damaged")
-    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
-        raise UserError(f"cannot read {printable(shard.name)}: {cause(error)}") from None
+    damage = tarfile.TarError, EOFError, zlib.error
+    with reading(shard.name, *damage), shard.open() as stream, tarfile.open(fileobj=stream) as archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # it would keep every header
+            if not member.isdir() and not is_litter(name := archive_name(member.name)):
+                content = archive.extractfile(member) if with_content and member.isfile() else None
+                yield name, content.read() if content else None
+        # tarfile takes a cut or damaged header for the end of the archive.
+        archive.fileobj.seek(archive.offset)
+        if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("it is cut short or damaged")
 
 
 def sample_key(name: str) -> str:
