@@ -58,7 +58,7 @@ def cached_batches(examples: Examples, to_floats: bool) -> None:
     """Training flips and scales on the device. `to_floats` does that here, on the CPU, as the blog's loader does."""
     for batch in islice(Stream(examples, BATCH).loader(), CACHED_BATCHES):
         if to_floats:
-            examples.clean(batch.stored, batch.flip)
+            examples.clean(batch.columns["image"], batch.flip)
 
 
 def main() -> None:

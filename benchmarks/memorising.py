@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks import contenders
 from trainer.storage.run_folder import RunFolder
 
-REFERENCE_IMAGES, SAMPLES = 400, 400
+REFERENCE_IMAGES, SAMPLES, COPY_SAMPLES = 400, 400, 2000
 
 
 def split(data: Path, images: int, out: Path) -> tuple[Path, Path]:
@@ -29,9 +29,15 @@ def split(data: Path, images: int, out: Path) -> tuple[Path, Path]:
 
 
 def scores(run: Path, others: Path, *choice: str) -> dict:
-    command = "trainer.cli", "evaluate", run, "--data", others, "--count", SAMPLES, "--json", *choice
-    result = json.loads(subprocess.check_output([sys.executable, "-m", *map(str, command)], cwd=contenders.ROOT))
-    return {name: result[name] for name in ("step", "kid", "kid_std", "copy_rate")}
+    def evaluate(*options: object) -> dict:
+        command = sys.executable, "-m", "trainer.cli", "evaluate", run, "--json", *choice, *options
+        return json.loads(subprocess.check_output([*map(str, command)], cwd=contenders.ROOT))
+
+    quality, copying = (
+        evaluate("--data", others, "--count", SAMPLES),
+        evaluate("--copies-only", "--count", COPY_SAMPLES),
+    )
+    return {name: quality[name] for name in ("step", "kid", "kid_std")} | {"copy_rate": copying["copy_rate"]}
 
 
 def main() -> None:

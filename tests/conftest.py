@@ -1,6 +1,5 @@
 import os
 import shutil
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -14,23 +13,13 @@ def pytest_configure(config):
         del os.environ[name]
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     os.environ |= {"WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9", "NETRC": os.devnull}
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):
     for name in ("IMAGO_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
-
-
-@pytest.fixture(autouse=True)
-def loggers_as_found():
-    """The command takes over the package's logger, which would hide later tests' messages from caplog."""
-    import logging
-
-    yield
-    logger = logging.getLogger("trainer")
-    logger.handlers, logger.propagate = [], True
-    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
@@ -55,15 +44,15 @@ def run(trained, tmp_path):
 @pytest.fixture
 def clock(monkeypatch):
     """The training loop's clock, on which a step takes `step_seconds()` and all else takes nothing."""
-    from trainer.training.state import TrainState
+    from trainer.training.trainer import Trainer
 
-    clock, advance = SimpleNamespace(now=0.0, step_seconds=lambda: 0.5, monotonic=time.monotonic), TrainState.advance
+    clock, advance = SimpleNamespace(now=0.0, step_seconds=lambda: 0.5), Trainer.advance
     clock.perf_counter = lambda: clock.now
 
     def timed_advance(state, batch):
         advance(state, batch)
         clock.now += clock.step_seconds()
 
-    monkeypatch.setattr("trainer.training.loop.time", clock)
-    monkeypatch.setattr(TrainState, "advance", timed_advance)
+    monkeypatch.setattr("trainer.training.clock.time", clock)
+    monkeypatch.setattr(Trainer, "advance", timed_advance)
     return clock

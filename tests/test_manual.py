@@ -37,6 +37,7 @@ STAND_INS = {
     r"sweep=([^,]+)\S*": r"\1",
     r"%a": "0",
     r"range\(1000\)": "range(4)",
+    r"size=32, (steps|minutes)=\d+": "size=8, steps=2, wandb={'mode': 'disabled'}",
 }
 
 
@@ -91,14 +92,15 @@ def workplace(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if any(COMMAND.search(text) for _, text in blocks(page))],
+    [page for page in PAGES if any(COMMAND.search(text) or kind == "python" for kind, text in blocks(page))],
     ids=lambda page: page.stem,
 )
 def test_the_commands_of_a_page_run(page, workplace, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(workplace, tmp_path / "workplace"))
+    names = {}
     for language, text in blocks(page):
         if language == "python" and "google.colab" not in text:
-            exec(with_stand_ins(text), {})
+            exec(with_stand_ins(text), names)
         for line in COMMAND.findall(text):
             imago(*imago_arguments(with_stand_ins(line)))
 

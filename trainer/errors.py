@@ -17,6 +17,10 @@ class NonFiniteSamplesError(UserError):
     pass
 
 
+class DivergedError(UserError):
+    pass
+
+
 class StoppedError(Exception):
     """Not a failure: unwinds the work in hand when the run is asked to stop."""
 

@@ -25,6 +25,10 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() and not wants_cpu else "cpu")
 
 
+def global_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
+
+
 def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)

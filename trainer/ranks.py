@@ -25,6 +25,8 @@ class Ranks:
         self.count = dist.get_world_size() if dist.is_initialized() else 1
         self.index = dist.get_rank() if dist.is_initialized() else 0
         self.group: Any = dist.new_group(backend="gloo", timeout=PATIENCE) if self.count > 1 else None
+        self.is_agreeing = False
+        """Inside `each`, where a stop on this rank reaches the others."""
         if (launched := int(os.environ.get("WORLD_SIZE", 1))) != self.count:
             raise UserError(
                 f"{launched} processes were launched but {self.count} joined; they would not train together"
@@ -43,6 +45,7 @@ class Ranks:
     def each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If any rank meets a UserError or an OSError, or is stopped, all raise that."""
         outcome: Any
+        was_agreeing, self.is_agreeing = self.is_agreeing, True
         try:
             outcome = work()
         except (UserError, StoppedError) as error:
@@ -51,6 +54,8 @@ class Ranks:
             if is_from_network(error):
                 raise
             outcome = UserError(str(error))
+        finally:
+            self.is_agreeing = was_agreeing
         outcomes = self.gathered(outcome)
         for outcome in outcomes:
             if isinstance(outcome, UserError | StoppedError):
@@ -69,13 +74,6 @@ class Ranks:
             mine = dealt[self.index] if self.index < len(dealt) else None
             yield from self.each(partial(work, mine) if mine else lambda: None)[: len(dealt)]  # type: ignore[misc]
 
-    def disband(self) -> None:
-        """Ends every group. A gloo thread that is still letting go of tensors when Python exits aborts the process."""
-        if self.group:
-            dist.barrier(self.group)
-            dist.destroy_process_group()
-            self.group = None
-
     def poll(self, flags: Sequence[bool]) -> Callable[[], list[bool]]:
         """Starts asking whether any rank has each flag set. Call the result for the answer."""
         votes = torch.tensor(flags, dtype=torch.int32)
@@ -87,3 +85,11 @@ class Ranks:
             return votes.bool().tolist()
 
         return answer
+
+
+def disband(waits: bool = True) -> None:
+    """Ends every group. A gloo thread that is still letting go of tensors when Python exits aborts the process."""
+    if dist.is_initialized():
+        if waits:
+            Ranks().gathered(None)
+        dist.destroy_process_group()

@@ -47,7 +47,7 @@ class Blog(DDPMPeer):
     """The post's loop around our copy of its network: eager, fp32, decoding each epoch, reading each loss."""
 
     def __init__(self, setup: Setup) -> None:
-        from trainer.models.blog_unet import BlogUNet
+        from trainer.models.networks.blog import BlogUNet
 
         widths = [setup.size * multiplier for multiplier in (1, 2, 4, 8)]
         super().__init__(setup, BlogUNet(setup.channels, setup.channels, 0, widths, 0.0))

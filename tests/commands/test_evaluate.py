@@ -10,8 +10,8 @@ from transformers import Dinov2Config, Dinov2Model
 
 from tests.support.images import write_shapes
 from tests.support.runs import QUIET, completed, imago, launch_command, refusal
-from trainer import pipeline
 from trainer.evaluation import features
+from trainer.sampling import pipeline
 
 
 @pytest.fixture(scope="module")

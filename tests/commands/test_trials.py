@@ -19,7 +19,7 @@ from tests.support.runs import (
     rewind,
     train,
 )
-from trainer.training.state import TrainState
+from trainer.training.trainer import Trainer
 
 
 def contents(folder):
@@ -76,7 +76,7 @@ def test_the_self_test_fails_when_a_checkpoint_does_not_resume(shapes, tmp_path,
     arguments = "train", *options(shapes, tmp_path / "run", "--self-test")
     assert "did not repeat" in refusal(*arguments, *faulty("unrepeatable"))
     assert "diverged" in refusal(*arguments, *faulty("nan", 3))
-    monkeypatch.setattr(TrainState, "restore", lambda state, checkpoint: None)
+    monkeypatch.setattr(Trainer, "restore", lambda state, checkpoint: None)
     assert "read back another state" in refusal(*arguments)
 
 

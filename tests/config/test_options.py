@@ -5,14 +5,15 @@ import pytest
 
 from docs import write_options
 from tests.support.runs import refusal
-from trainer.config.derive import derived, sharpened
 from trainer.config.flags import fields
-from trainer.config.layers import RECIPES, given_options, new_config, run_path
-from trainer.config.pacing import check_steps, final_count, steps_in_time
-from trainer.config.resume import rebudgeted
+from trainer.config.precedence import RECIPES, given_options, new_config, run_path
 from trainer.config.run import Config
-from trainer.config.sizing import Facts, passes
 from trainer.errors import UserError
+from trainer.models.registry import NetworkType
+from trainer.planning.derive import derived, with_lower_sigma_min
+from trainer.planning.length import rebudgeted
+from trainer.planning.pacing import check_steps, final_count, steps_in_time
+from trainer.planning.sizing import Workload, passes
 
 CLEAN = "size: 48x80\nregularize: false\noptimizer:\n  lr: 0.0001\nmodel:\n  widths: [32, 64]\nheld_out: 5\n"
 
@@ -22,8 +23,18 @@ def from_file(tmp_path, content, **flags):
     return new_config(given_options(flags, tmp_path / "config.yaml"))
 
 
-def facts(images=1000, copies=1, side=64, ranks=1, flops=8e10):
-    return Facts(images * copies, images, (3, side, side), 0, ranks, flops > 1e12, flops)
+def workload(images=1000, copies=1, side=64, ranks=1, flops=8e10, kind="unet"):
+    return Workload(
+        images * copies,
+        images,
+        copies,
+        (3, side, side),
+        0,
+        NetworkType.named(kind, None, False),
+        ranks,
+        flops > 1e12,
+        flops,
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,7 +130,7 @@ def test_every_option_has_help():
 
 
 def test_the_blog_recipe_is_the_posts():
-    config = derived(new_config({"recipe": "blog"}), facts())
+    config = derived(new_config({"recipe": "blog"}), workload(kind="blog"))
     assert (config.steps, config.batch, config.model.widths) == (31250, 32, (64, 128, 256, 512))
     assert (config.model.dropout, config.diffusion.augment, config.held_out) == (0, 0, 0)
     optimizer = config.optimizer
@@ -135,13 +146,14 @@ def test_the_blog_recipe_is_the_posts():
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_deriving_twice_changes_nothing(recipe):
-    config = derived(new_config({"recipe": recipe, "steps": 1000}), facts())
-    assert derived(config, facts(images=10**6, ranks=8, flops=1e15)) == config
+    kind = new_config({"recipe": recipe}).model.kind
+    config = derived(new_config({"recipe": recipe, "steps": 1000}), workload(kind=kind))
+    assert derived(config, workload(images=10**6, ranks=8, flops=1e15, kind=kind)) == config
 
 
 def test_the_network_grows_with_the_budget_and_the_data():
     def config(minutes, **given):
-        return derived(new_config({"minutes": minutes}), facts(**given))
+        return derived(new_config({"minutes": minutes}), workload(**given))
 
     short, long, large = config(2), config(600, flops=1e14), config(600, flops=1e14, images=10**6)
     assert short.model.widths[0] < long.model.widths[0] < large.model.widths[0]
@@ -149,26 +161,26 @@ def test_the_network_grows_with_the_budget_and_the_data():
     assert (
         (short.model.dropout, short.diffusion.augment) == (long.model.dropout, long.diffusion.augment) == ("auto",) * 2
     )
-    unprotected = derived(new_config({"minutes": 600, "regularize": "off"}), facts(flops=1e14))
+    unprotected = derived(new_config({"minutes": 600, "regularize": "off"}), workload(flops=1e14))
     assert (unprotected.model.dropout, unprotected.diffusion.augment) == (0, 0)
 
 
 def test_a_much_longer_budget_brings_evaluations_but_no_other_network():
-    short = derived(new_config({"steps": 100}), facts())
-    longer = rebudgeted(short, {"steps": 100_000}, short, 100, 10, facts())
+    short = derived(new_config({"steps": 100}), workload())
+    longer = rebudgeted(short, {"steps": 100_000}, short, 100, 10, workload())
     assert (short.eval.every, longer.eval.every, longer.model) == (0, 4000, short.model)
 
 
 def test_twice_the_minutes_are_twice_the_steps():
-    config = derived(new_config({"minutes": 5}), facts()).updated({"steps": 700})
-    steps = [rebudgeted(config, {"minutes": 10}, config, 70, seconds, facts()).steps for seconds in (30, None)]
+    config = derived(new_config({"minutes": 5}), workload()).updated({"steps": 700})
+    steps = [rebudgeted(config, {"minutes": 10}, config, 70, seconds, workload()).steps for seconds in (30, None)]
     assert steps == [1400, 1400]
 
 
 def test_copying_is_checked_by_the_passes_over_distinct_images_whatever_the_budget():
     for steps, copies in ((500, 1), (10**6, 50)):
-        config = derived(new_config({"steps": steps, "batch": 32}), facts(100, copies))
-        assert list(check_steps(config, facts(100, copies), 400)) == [100, 141, 200, 283, 400]
+        config = derived(new_config({"steps": steps, "batch": 32}), workload(100, copies))
+        assert list(check_steps(config, workload(100, copies), 600)) == [200, 283, 400, 566]
 
 
 @pytest.mark.parametrize(
@@ -176,7 +188,7 @@ def test_copying_is_checked_by_the_passes_over_distinct_images_whatever_the_budg
     [(200, 1, 15, 6250), (200, 8, 15, 5000), (950, 1, 15, 29688), (950, 8, 15, 5000), (10**6, 8, 150, 3906250)],
 )
 def test_without_a_budget_the_length_follows_from_the_data(images, gpus, minutes, most_steps):
-    machine = facts(images, ranks=gpus, flops=gpus * 2e14)
+    machine = workload(images, ranks=gpus, flops=gpus * 2e14)
     config = derived(new_config({"data": "photos"}), machine)
     assert (config.minutes, steps_in_time(config, machine, 1e-6)) == (minutes, pytest.approx(most_steps, abs=2))
     assert steps_in_time(config, machine, 1) < 60 * minutes
@@ -185,38 +197,45 @@ def test_without_a_budget_the_length_follows_from_the_data(images, gpus, minutes
 
 
 def test_more_training_lowers_the_last_noise_level_unless_it_is_given():
-    short = derived(new_config({"steps": 100}), facts())
+    short = derived(new_config({"steps": 100}), workload())
     longer = short.updated({"steps": 625_000})
-    levels = [sharpened(longer, given, facts()).sampling.sigma_min for given in ({}, {"sampling.sigma_min": 0.1})]
+    levels = [
+        with_lower_sigma_min(longer, given, workload()).sampling.sigma_min
+        for given in ({}, {"sampling.sigma_min": 0.1})
+    ]
     assert levels == [0.01, 0.1]
 
 
 def test_the_last_grid_shrinks_only_for_a_very_short_run():
-    config = derived(new_config({"steps": 100}), facts())
-    assert [final_count(config, facts(), steps) for steps in (100, 300, 1000)] == [8, 16, 32]
+    config = derived(new_config({"steps": 100}), workload())
+    assert [final_count(config, workload(), steps) for steps in (100, 300, 1000)] == [8, 16, 32]
 
 
 def test_a_cpu_splits_a_large_batch_into_passes_that_divide_it():
-    config = derived(new_config({"recipe": "blog", "batch": 36}), facts())
-    assert [passes(config, each) for each in (facts(), facts(ranks=2), facts(ranks=4), facts(flops=1e14))] == [
+    config = derived(new_config({"recipe": "blog", "batch": 36}), workload(kind="blog"))
+    assert [
+        passes(config, each) for each in (workload(), workload(ranks=2), workload(ranks=4), workload(flops=1e14))
+    ] == [
         3,
         2,
         1,
         1,
     ]
-    assert passes(config.updated({"accumulate": 1}), facts()) == 1
+    assert passes(config.updated({"accumulate": 1}), workload()) == 1
 
 
 def test_decoding_latents_makes_previews_rarer():
     def interval(**more):
         given = {"steps": 10_000, "size": 256, "preview.count": 8, "batch": 16} | more
-        return derived(new_config(given), facts(side=32)).preview.every
+        return derived(new_config(given), workload(side=32)).preview.every
 
     assert (interval(), interval(recipe="latent")) == (400, 0)
 
 
 def test_minutes_leave_time_for_reviews():
-    assert 5500 < steps_in_time(derived(new_config({"minutes": 10}), facts()), facts(), seconds_per_step=0.1) < 5800
+    assert (
+        5500 < steps_in_time(derived(new_config({"minutes": 10}), workload()), workload(), seconds_per_step=0.1) < 5800
+    )
 
 
 def test_no_token_or_folder_is_shared():

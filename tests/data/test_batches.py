@@ -3,6 +3,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.testing import assert_close
+from torch.utils._pytree import tree_map
 
 from trainer.data.augmentation import AUGMENTATIONS, augmented, whole_shifts
 from trainer.data.batches import Examples, Stream, to_pixels, to_signed
@@ -36,17 +38,17 @@ def test_the_parts_of_a_batch_add_up_to_it(count, ranks, each, step):
     positions = np.arange(ranks * each) + step * ranks * each
     parts = [stream.__getitems__(part) for part in np.split(positions, ranks)]
     whole = next(iter(stream.loader(step)))
-    assert all(torch.equal(torch.cat(pieces), field) for field, *pieces in zip(whole, *parts, strict=True))
+    assert_close(tree_map(lambda *pieces: torch.cat(pieces), *parts), whole, rtol=0, atol=0)
 
 
 def test_draws_have_their_rates_and_labels_stay_with_their_images():
     examples = numbered(200)
     batch = next(iter(Stream(examples, 4000, label_dropout=0.1).loader()))
-    rates = [each.float().mean() for each in (batch.flip, batch.label < 0, batch.augmentation(0.2) != 0)]
+    rates = [each.float().mean() for each in (batch.flip, batch.hides_label, batch.augmentation(0.2) != 0)]
     assert rates == pytest.approx([0.5, 0.1, 0.2], abs=0.02)
     assert torch.allclose(batch.quantile.sort().values, torch.linspace(0, 1, 4000), atol=1 / 3000)
-    seen = to_pixels(examples.clean(batch.stored, batch.flip))[np.arange(4000), 0, batch.flip.long(), 0]
-    assert (seen == batch.label.numpy())[batch.label >= 0].all()
+    seen = to_pixels(examples.clean(batch.columns["image"], batch.flip))[np.arange(4000), 0, batch.flip.long(), 0]
+    assert (seen == batch.columns["label"].numpy()).all()
     assert not next(iter(Stream(examples, 100, flip=False).loader())).flip.any()
 
 

@@ -2,9 +2,10 @@ import diffusers
 import pytest
 import torch
 
-from trainer.diffusion.denoiser import Denoiser, denoising_loss
+from trainer.diffusion.denoiser import Denoiser
 from trainer.diffusion.processes import DDPM, EDM, RectifiedFlow, cosine_betas, linear_betas
 from trainer.diffusion.samplers import SAMPLERS
+from trainer.training.objective import Batch, Denoising
 
 SHAPE = (2, 3, 4, 4)
 
@@ -83,11 +84,10 @@ def test_edm_preconditioning():
 @pytest.mark.parametrize("norm", ["l1", "l2"])
 def test_ddpm_loss_is_the_error_of_the_predicted_noise(norm):
     process, clean, noise, time = DDPM(linear_betas()), noises(0)(), noises(1)(), torch.tensor([0, 999])
-    sigma = process.training_sigma(torch.tensor([0.0, 1.0]))
-    estimate = Denoiser(Wobble(), process)(clean + sigma.view(-1, 1, 1, 1) * noise, sigma, None)
+    losses = Denoising(norm)(Denoiser(Wobble(), process), Batch(clean, noise, torch.tensor([0.0, 1.0]), None, {}))
     error = Wobble()(diffusers.DDPMScheduler().add_noise(clean, noise, time), time) - noise
     expected = error.abs().mean() if norm == "l1" else error.square().mean()
-    assert denoising_loss(process, estimate, clean, sigma, norm) == pytest.approx(expected.item(), rel=1e-3)
+    assert losses["loss"] == pytest.approx(expected.item(), rel=1e-3)
 
 
 def test_flow_loss_is_the_error_of_the_velocity():
@@ -95,6 +95,6 @@ def test_flow_loss_is_the_error_of_the_velocity():
     sigma = torch.full((2,), t / (1 - t))
     estimate = Denoiser(Wobble(), process)(clean + sigma[0] * noise, sigma, None)
     error = Wobble()((1 - t) * clean + t * noise, torch.tensor(1000 * t)) - (noise - clean)
-    assert denoising_loss(process, estimate, clean, sigma, "l2") == pytest.approx(
+    assert process.error(estimate, clean, sigma).square().mean() == pytest.approx(
         error.square().mean().item(), rel=1e-4
     )

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from trainer.diffusion.denoiser import Denoiser, denoising_loss
+from trainer.diffusion.denoiser import Denoiser
 from trainer.diffusion.guidance import guided_estimate
 from trainer.diffusion.processes import DDPM, EDM, RectifiedFlow, cosine_betas, linear_betas
 from trainer.diffusion.samplers import SAMPLERS
@@ -86,7 +86,7 @@ def test_wiener_filter_is_the_posterior_mean_of_correlated_data_and_leaves_a_uni
     expected = 0.2 + (noisy.flatten(1) - 0.2) @ torch.linalg.solve(covariance + 0.49 * torch.eye(24), covariance)
     estimate = denoiser(noisy, sigma, None)
     torch.testing.assert_close(estimate.flatten(1), expected, atol=0.01, rtol=0)
-    assert denoising_loss(denoiser.process, estimate, clean, sigma, "l2") == pytest.approx(1, rel=0.02)
+    assert denoiser.process.error(estimate, clean, sigma).square().mean() == pytest.approx(1, rel=0.02)
 
 
 @pytest.mark.parametrize(("scale", "expected"), [(0, 1), (1, 3), (2.5, 6)])

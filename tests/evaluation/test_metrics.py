@@ -80,6 +80,15 @@ def test_blank_tiles_are_not_copies_of_each_other():
     assert (search.find(tiles[100:]).rate, search.find(tiles[:100]).rate) == (0, 0.5)
 
 
+@pytest.mark.parametrize(("count", "allowance"), [(50, 0), (1000, 0.2)])
+def test_only_a_large_repetitive_set_is_allowed_more_copies(count, allowance):
+    random = np.random.default_rng(0)
+    pixels = random.integers(40, 216, (count, 4, 4, 3), dtype=np.uint8)
+    pixels[: count // 10] = pixels[-count // 10 :] + random.integers(-25, 25, (count // 10, 4, 4, 3))
+    search = CopySearch(examples(pixels), examples(pixels[:0]))
+    assert (search.false_alarm_rate, search.allowance) == pytest.approx((0.2, allowance), abs=0.03)
+
+
 def test_a_set_too_large_for_memory_gives_the_same_scores(monkeypatch):
     pixels = np.random.default_rng(0).integers(0, 256, (50, 40, 40, 3), dtype=np.uint8)
     held = CopySearch(examples(pixels[:40]), examples(pixels[:0])).find(pixels[35:])

@@ -36,7 +36,7 @@ class Faulty(Tiny):
             if self.fault == "unrepeatable":
                 return output + 10 * (-1) ** self.calls
             if self.fault == "spike":
-                return output + 100
+                return output + 3
             if self.fault == "nan":
                 return output * torch.nan
         return output

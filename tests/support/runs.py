@@ -12,7 +12,6 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from accelerate.state import AcceleratorState
 
 from trainer.cli import main
 from trainer.storage.checkpoint import newest_good
@@ -25,7 +24,6 @@ NETWORK = "--model.widths 32,32"
 
 
 def imago(*arguments):
-    AcceleratorState._reset_state(reset_partial_state=True)
     main([str(argument) for argument in arguments])
 
 

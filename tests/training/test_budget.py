@@ -1,5 +1,6 @@
 """Budgets in minutes, on a clock that the test winds, and budgets as config.yaml holds them."""
 
+import json
 import re
 import shutil
 import threading
@@ -9,7 +10,7 @@ from itertools import pairwise
 import pytest
 
 from tests.support.runs import assert_same_end, imago, metrics, options, refusal, rewind, status, with_budget
-from trainer.training.state import TrainState
+from trainer.training.trainer import Trainer
 
 
 def timed(shapes, out, minutes, *more):
@@ -31,8 +32,11 @@ def rates(run):
 
 @pytest.mark.parametrize(("share", "slowdown"), [(0.3, 3), (0.7, 2), (0.7, 0.5), (0.9, 2)])
 def test_minutes_are_kept_when_the_speed_changes(shapes, tmp_path, clock, share, slowdown):
-    clock.step_seconds = lambda: 0.5 * (slowdown if clock.now > 60 * share else 1)
-    run = timed(shapes, tmp_path / "run", 1, "--regularize", "off", "--log.every", 1, "--optimizer.warmup", 0)
+    clock.step_seconds = lambda: 0.3 * (slowdown if clock.now > 60 * share else 1)
+    unwatched = "--eval.count", 0, "--preview.final", 0  # these take no time on this clock
+    run = timed(
+        shapes, tmp_path / "run", 1, "--regularize", "off", "--log.every", 1, "--optimizer.warmup", 0, *unwatched
+    )
     assert clock.now == pytest.approx(60, rel=0.05)
     falling = rates(run)
     assert all(0 <= before - after < 0.2 * falling[0] for before, after in pairwise(falling))
@@ -67,8 +71,8 @@ def test_the_stored_config_repeats_a_run_that_was_timed(shapes, tmp_path, clock)
 
 
 def test_without_a_budget_a_fast_machine_stops_by_the_passes(shapes, tmp_path, clock, monkeypatch):
-    monkeypatch.setattr("trainer.config.budget.USEFUL_PASSES", 6)
-    monkeypatch.setattr("trainer.config.budget.FEWEST_STEPS", 1)
+    monkeypatch.setattr("trainer.planning.length.USEFUL_PASSES", 6)
+    monkeypatch.setattr("trainer.planning.length.FEWEST_STEPS", 1)
     clock.step_seconds = lambda: 0.01
     command = "train", *with_budget(options(shapes, tmp_path / "run", "--held-out", 0))
     imago(*command)
@@ -83,7 +87,7 @@ def test_without_a_budget_a_fast_machine_stops_by_the_passes(shapes, tmp_path, c
 
 def test_no_save_thread_outlives_its_save(shapes, tmp_path, monkeypatch):
     """While one lives, its OpenMP team slows every step."""
-    advance, before, extra = TrainState.advance, set(threading.enumerate()), []
+    advance, before, extra = Trainer.advance, set(threading.enumerate()), []
 
     def watched(state, batch):
         if state.step == 6:
@@ -94,7 +98,7 @@ def test_no_save_thread_outlives_its_save(shapes, tmp_path, monkeypatch):
             extra.append(False)
         advance(state, batch)
 
-    monkeypatch.setattr(TrainState, "advance", watched)
+    monkeypatch.setattr(Trainer, "advance", watched)
     imago("train", *options(shapes, tmp_path / "run"))
     assert extra and not any(extra)
 
@@ -129,3 +133,18 @@ def test_two_budgets_that_disagree_are_refused(shapes, run, tmp_path):
     )
     edit(rewind(run, 8) / "config.yaml", epochs=7, steps=20)
     assert "one budget" in refusal("train", "--out", run)
+
+
+def test_a_manifests_config_can_replace_a_lost_one(shapes, tmp_path, clock):
+    clock.step_seconds = lambda: 60
+    imago("train", *with_budget(options(shapes, run := tmp_path / "run")))
+    manifest = json.loads(max(run.glob("checkpoints/*/manifest.json")).read_text())
+    (run / "config.yaml").write_text(json.dumps(manifest["config"]))
+    imago("train", "--out", run)
+    assert status(run)["step"] == manifest["step"]
+
+
+def test_minutes_that_extend_a_budget_in_steps_outlast_a_kill(shapes, run, clock):
+    imago("train", "--out", run, "--minutes", 0.3, "--checkpoint.keep", 50)
+    imago("train", "--out", rewind(run, 12))
+    assert "minutes: 0.3" in (run / "config.yaml").read_text()

@@ -22,8 +22,8 @@ from tests.support.runs import (
     train,
 )
 from trainer.ranks import Ranks
+from trainer.runs.run_data import RunData
 from trainer.storage.run_folder import RunFolder
-from trainer.training.data import RunData
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Real runs on a few images, which a tiny network memorises in seconds."""
 
 import json
-import logging
 import shutil
 
 import numpy as np
@@ -10,7 +9,8 @@ from PIL import Image
 
 import trainer
 from tests.support.runs import assert_same_end, imago, metrics, rewind, saved_steps, status
-from trainer.storage.copy_history import CopyHistory
+from trainer.storage.copy_history import CopyHistory, records_of
+from trainer.storage.run_folder import RunFolder
 
 SMALL = "--size 4 --batch 16 --model.widths 64 --precision fp32 --sampling.steps 6 --wandb.mode disabled"
 EAGER = "--optimizer.lr 0.02 --dataset.flip off"
@@ -61,7 +61,6 @@ def test_by_default_no_command_hands_out_a_copier(copier, tmp_path, capsys):
 
 
 def test_python_names_its_choice_too(copier, caplog):
-    logging.getLogger("trainer").propagate = True
     origin = trainer.load(copier).origin
     assert [record.levelname for record in caplog.records if origin in record.message] == ["WARNING"]
     assert origin != trainer.load(copier, newest=True).origin == str(copier / "checkpoints/step_00000400")
@@ -81,17 +80,40 @@ def test_without_regularize_a_run_is_left_alone_and_gives_its_newest(few, tmp_pa
     assert result["step"] == 300 and result["copy_rate"] > 0.02 and set(strengths(run).values()) == {0}
 
 
+def first_signs(run):
+    return next(
+        step for step, record in records_of(metrics(run)).items() if record.novelty < 0.92 or record.copy_rate > 0.01
+    )
+
+
 def test_regularisation_waits_for_signs_of_memorising_and_then_holds_it_back(steered, copier):
-    history = CopyHistory.of(metrics(steered))
-    assert all(bool(strength) == (step > history.suspect_from) for step, strength in strengths(steered).items())
-    assert history.records[400].copy_rate < 0.02 < CopyHistory.of(metrics(copier)).records[400].copy_rate
+    assert all(bool(strength) == (step > first_signs(steered)) for step, strength in strengths(steered).items())
+    assert 5 * metrics(steered)[-1]["copy_rate"] < metrics(copier)[-1]["copy_rate"]
 
 
 def test_a_steered_run_resumes_to_the_same_bits_from_the_check_that_raised_it(few, steered, tmp_path):
-    raised = CopyHistory.of(metrics(steered)).suspect_from
+    raised = first_signs(steered)
     for step in (raised, min(later for later in saved_steps(steered) if later > raised)):
         run = rewind(shutil.copytree(steered, tmp_path / str(step)), step)
         assert_same_end(memorise(few, run), steered)
+
+
+def test_one_much_repeated_image_is_not_handed_out_in_copies(tmp_path, capsys):
+    pixels = np.random.default_rng(0).integers(0, 256, (60, 4, 4, 3), dtype=np.uint8)
+    (data := tmp_path / "data").mkdir()
+    for index, image in enumerate([*pixels, *60 * [pixels[0]]]):
+        Image.fromarray(image).save(data / f"{index}.png")
+    run = memorise(data, tmp_path / "run", "--steps", 200, *UNPROTECTED)  # 27 passes over the others
+    assert evaluated(capsys, run, "--newest")["copy_rate"] > 0.02
+    assert not CopyHistory.of(RunFolder(run)).is_cleared(200)
+
+
+def test_other_sampling_options_have_the_checkpoints_measured_again(few, tmp_path, capsys):
+    run = memorise(few, tmp_path / "run", "--steps", 300, *UNPROTECTED, "--sampling.steps", 1)
+    assert CopyHistory.of(RunFolder(run)).is_cleared(300)
+    imago("train", "--out", run, "--sampling.steps", 6)
+    history = CopyHistory.of(RunFolder(run))
+    assert not history.is_cleared(256) and history.records[256].copy_rate > 0.02
 
 
 def test_regularisation_follows_neither_the_first_budget_nor_the_evaluations(few, steered, tmp_path):
@@ -111,3 +133,5 @@ def test_minutes_wind_down_when_only_memorising_is_left(few, tmp_path, clock, ca
     assert "The run ends early" in capsys.readouterr().err.rpartition("Finished")[2]
     assert evaluated(capsys, run)["copy_rate"] < 0.02
     assert status(memorise(few, run, "--minutes", 60))["step"] == end
+    memorise(few, rewind(run, saved_steps(run)[-2]))
+    assert status(run)["step"] == RunFolder(run).read_config().steps == end

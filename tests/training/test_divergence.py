@@ -56,9 +56,14 @@ def test_a_finite_explosion_is_divergence_and_is_never_saved(shapes, tmp_path, c
     assert "longer run" not in capsys.readouterr().err
 
 
+def test_an_explosion_that_leaves_nothing_learned_is_divergence(shapes, tmp_path):
+    arguments = "--size", 8, "--model.widths", "8,16", "--steps", 60, "--optimizer.lr", 0.08, "--wandb.mode", "disabled"
+    assert "training diverged" in refusal("train", "--data", shapes, "--out", tmp_path / "run", *arguments)
+
+
 def test_a_spike_that_passes_stops_nothing(shapes, tmp_path):
-    run = train(shapes, tmp_path / "run", *faulty("spike", 5, last=8))
-    assert (status(run)["state"], saved_steps(run)) == ("finished", [4, 12])
+    run = train(shapes, tmp_path / "run", *faulty("spike", 7, last=8))
+    assert (status(run)["state"], saved_steps(run)) == ("finished", [4, 8, 12])
 
 
 def test_non_finite_weights_are_never_saved(shapes, tmp_path):

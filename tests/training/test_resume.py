@@ -23,9 +23,9 @@ from tests.support.runs import (
     status,
     train,
 )
-from trainer.config.layers import RECIPES
+from trainer.config.precedence import RECIPES
 from trainer.storage.run_folder import comparable_rows
-from trainer.training.state import TrainState
+from trainer.training.trainer import Trainer
 
 SHARD = "shard-00000-of-00001.safetensors"
 
@@ -188,8 +188,8 @@ def test_a_disk_with_no_room_for_a_new_file_still_gets_the_status(shapes, run, m
     def no_space(path, *arguments, **keywords):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
-    advance = TrainState.advance
-    monkeypatch.setattr(TrainState, "advance", fill_disk)
+    advance = Trainer.advance
+    monkeypatch.setattr(Trainer, "advance", fill_disk)
     assert "No space left" in refusal("train", *options(shapes, rewind(run, 8)))
     assert (status(run)["state"], status(run)["saved_step"]) == ("failed", 8) and "No space" in status(run)["error"]
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from trainer.build.state import build_ema
-from trainer.config.layers import new_config
+from trainer.config.precedence import new_config
+from trainer.training.average import WeightAverage
 from trainer.training.dropout import set_dropout_rate, use_keyed_dropout
 from trainer.training.optimizer import MuonAdamW
 from trainer.training.schedule import Schedule
@@ -19,7 +19,7 @@ def test_muon_follows_torchs_own(shape):
     ours = ours.to(memory_format=torch.channels_last)
     theirs = nn.Parameter(start.flatten(1).clone())
     optimizers = (
-        MuonAdamW(ours, True, torch.float32, lr=0.1, betas=(0.9, 0.99), weight_decay=0.1),
+        MuonAdamW(dict(ours.named_parameters()), ours, torch.float32, lr=0.1, betas=(0.9, 0.99), weight_decay=0.1),
         torch.optim.Muon([theirs], lr=0.1, momentum=0.9, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
     )
     for _ in range(3):
@@ -63,7 +63,7 @@ def test_the_dropout_rate_can_change_and_at_zero_drops_nothing():
 def test_ema_has_the_width_that_was_asked_for():
     """Of a weight equal to the step, the average is the profile's mean; of its square, the second moment."""
     model, steps = nn.ParameterList([torch.zeros(2)]), 2000
-    ema = build_ema(model, 0.1)
+    ema = WeightAverage(model, 0.1)
     for step in range(1, steps + 1):
         model[0].data = torch.tensor([step / steps, (step / steps) ** 2])
         ema.update()

@@ -220,13 +220,13 @@ def test_a_finished_run_that_is_drawn_again_shows_its_new_pictures(shapes, tmp_p
 
 def test_sync_sends_a_run_that_trained_without_wandb(shapes, tmp_path, server):
     run = train(shapes, tmp_path / "run", "--eval.every", 6, "--wandb.upload-data")
-    rows = [row | {"regularization": 0.5, "closeness": 0.25, "basis": "local"} for row in metrics(run)]
+    rows = [row | {"regularization": 0.5, "novelty": 0.25, "basis": "local"} for row in metrics(run)]
     (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     shell("imago sync run --wandb.project mine", tmp_path)
     history = assert_mirrored(server, run, "team/mine").history
     assert [row["step"] for row in history if "eval/train_error" in row] == [6, 12]
     assert [row["step"] for row in history if "samples/neighbours" in row] == [12]
-    assert (history[0]["train/regularization"], history[0]["eval/closeness"]) == (0.5, 0.25)
+    assert (history[0]["train/regularization"], history[0]["eval/novelty"]) == (0.5, 0.25)
     assert b"basis" not in b"".join(server.received)
 
 

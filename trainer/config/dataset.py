@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from PIL import ImageColor
 from pydantic import AfterValidator, BeforeValidator
 
-from trainer.config.section import Section
+from trainer.config.section import Mark, Section
 
 
 def _known_colour(colour: str) -> str:
@@ -19,11 +19,11 @@ def _known_colour(colour: str) -> str:
 class DatasetConfig(Section):
     """How the images are read and prepared."""
 
-    name: str | None = None
+    name: Annotated[str | None, Mark.LOCATES] = None
     """Configuration of a Hub data set."""
-    split: str | None = None
+    split: Annotated[str | None, Mark.LOCATES] = None
     """Split to read; by default `train`, or the only one."""
-    revision: str | None = None
+    revision: Annotated[str | None, Mark.LOCATES] = None
     """Branch, tag or commit of a Hub data set."""
     image_column: str | None = None
     """Column that holds the images; by default found by its type."""
@@ -31,7 +31,7 @@ class DatasetConfig(Section):
     """Column that holds the classes; by default found by its type."""
     labels: bool = True
     """Use the classes, if the data has any, for a class-conditional model."""
-    channels: Annotated[Literal[1, 3, 4], BeforeValidator(lambda value: int(str(value)))] = 3
+    channels: Annotated[Literal[1, 3, 4], BeforeValidator(lambda value: int(str(value))), Mark.BINDING] = 3
     """Grey, colour, or colour with transparency."""
     fit: Literal["crop", "pad", "squash"] = "crop"
     """How an image of another shape is brought to the size."""

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from trainer.config.section import Section
+from trainer.config.section import Mark, Section
 from trainer.errors import UserError
 
 S = TypeVar("S", bound=Section)
@@ -27,6 +27,16 @@ def fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fiel
             yield from fields(type(field.default), f"{prefix}{name}.")
         else:
             yield prefix + name, field
+
+
+def marked(section: type[Section], *marks: Mark) -> tuple[str, ...]:
+    """The options that carry any of these marks."""
+    found = (
+        name
+        for name, field in fields(section)
+        if any(mark in (*field.metadata, *section.model_fields[name.partition(".")[0]].metadata) for mark in marks)
+    )
+    return tuple(found)
 
 
 def flatten(nested: Mapping[Any, Any], section: type[Section]) -> Options:

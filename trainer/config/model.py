@@ -1,12 +1,15 @@
 """The options that say what a model is, and how to sample from it. An option left at None is derived."""
 
 import json
+import pkgutil
+from importlib.resources import files
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from trainer.config.section import Counts, Probability, Section
+from trainer.config.section import Counts, Mark, Probability, Section
 
+KINDS = [module.name for module in pkgutil.iter_modules([str(files("trainer") / "models" / "networks")])]
 # What `auto` comes to at full strength.
 MOST_DROPOUT, MOST_AUGMENTATION = 0.25, 0.5
 
@@ -16,26 +19,30 @@ def _json_object(value: Any) -> Any:
 
 
 class ModelConfig(Section):
-    kind: Literal["unet", "blog", "dit", "diffusers", "custom"] = "unet"
-    """The lean U-Net, the blog's U-Net, a transformer, diffusers' UNet2DModel, or your own."""
-    widths: Annotated[Counts, Field(min_length=1)] | None = None
+    kind: Annotated[Literal[(*KINDS, "custom")], Mark.BINDING] = "unet"  # type: ignore[valid-type]
+    """The network: `unet` is the lean U-Net, `dit` a transformer, and `custom` the one that --model.target names."""
+    widths: Annotated[Annotated[Counts, Field(min_length=1)] | None, Mark.BINDING] = None
     """Channels at each level, such as 64,128,256; a single width for a transformer."""
-    depth: PositiveInt | None = None
+    depth: Annotated[PositiveInt | None, Mark.BINDING] = None
     """Blocks at each level, or in the whole transformer."""
-    patch: PositiveInt | None = None
+    patch: Annotated[PositiveInt | None, Mark.BINDING] = None
     """Side of the patches that the lean U-Net or the transformer works on."""
-    attended: NonNegativeInt | None = None
+    attended: Annotated[NonNegativeInt | None, Mark.BINDING] = None
     """How many of the lean U-Net's lowest levels have attention."""
     dropout: Probability | Literal["auto"] | None = None
     """Dropout rate. By default `auto`, which starts at 0 and rises when the model begins to memorise."""
-    checkpointing: bool = False
+    checkpointing: Annotated[bool, Mark.EXECUTION] = False
     """Recompute the transformer's activations in the backward pass, to save memory."""
-    target: str | None = None
+    target: Annotated[str | None, Mark.BINDING] = None
     """Import path of your own network, such as my_package.networks:Tiny."""
-    options: Annotated[dict[str, Any], BeforeValidator(_json_object)] = Field(default={})
+    options: Annotated[dict[str, Any], BeforeValidator(_json_object), Mark.BINDING] = Field(default={})
     """Further arguments for your own network or for UNet2DModel, as a JSON object."""
-    autoencoder: str | None = None
+    autoencoder: Annotated[str | None, Mark.BINDING, Mark.LOCATES, Mark.PATH] = None
     """Train on the latents of this diffusers AutoencoderKL: a folder or a Hub id."""
+
+    def sizes(self) -> dict[str, Any]:
+        """The options that several networks share, as far as they are set."""
+        return self.model_dump(include={"widths", "depth", "patch", "attended", "checkpointing"}, exclude_none=True)
 
     def dropout_at(self, strength: float) -> float:
         """It rises ahead of the augmentation, which sets the samples back more when it begins."""
@@ -43,23 +50,23 @@ class ModelConfig(Section):
 
 
 class DiffusionConfig(Section):
-    process: Literal["wiener", "edm", "ddpm", "flow"] = "wiener"
+    process: Annotated[Literal["wiener", "edm", "ddpm", "flow"], Mark.BINDING] = "wiener"
     """How noise is mixed in and what the network predicts."""
     loss: Literal["l2", "l1"] = "l2"
     """Norm of the training error."""
-    noise_mean: float | None = None
+    noise_mean: Annotated[float | None, Mark.INHERITED] = None
     """Mean of ln σ in training; not for DDPM."""
-    noise_std: PositiveFloat = 1.4
+    noise_std: Annotated[PositiveFloat, Mark.INHERITED] = 1.4
     """Standard deviation of ln σ in training; not for DDPM."""
-    schedule: Literal["linear", "cosine"] = "linear"
+    schedule: Annotated[Literal["linear", "cosine"], Mark.BINDING] = "linear"
     """DDPM: the beta schedule."""
-    timesteps: Annotated[int, Field(ge=2)] = 1000
+    timesteps: Annotated[int, Field(ge=2), Mark.BINDING] = 1000
     """DDPM: length of the schedule."""
-    beta_first: Annotated[float, Field(gt=0, lt=1)] = 1e-4
+    beta_first: Annotated[float, Field(gt=0, lt=1), Mark.BINDING] = 1e-4
     """DDPM: first beta of the linear schedule."""
-    beta_last: Annotated[float, Field(gt=0, lt=1)] = 0.02
+    beta_last: Annotated[float, Field(gt=0, lt=1), Mark.BINDING] = 0.02
     """DDPM: last beta of the linear schedule."""
-    prediction: Literal["noise", "velocity", "clean"] = "noise"
+    prediction: Annotated[Literal["noise", "velocity", "clean"], Mark.BINDING] = "noise"
     """DDPM: what the network predicts."""
     label_dropout: Probability = 0.1
     """Share of labels hidden in training, which is what makes guidance possible."""
@@ -71,11 +78,11 @@ class DiffusionConfig(Section):
 
 
 class SamplingConfig(Section):
-    sampler: Literal["dpmpp-2m-sde", "dpmpp-2m", "ddim", "heun", "ddpm"] = "dpmpp-2m-sde"
+    sampler: Annotated[Literal["dpmpp-2m-sde", "dpmpp-2m", "ddim", "heun", "ddpm"], Mark.INHERITED] = "dpmpp-2m-sde"
     """How noise is turned into an image."""
-    steps: PositiveInt = 24
+    steps: Annotated[PositiveInt, Mark.INHERITED] = 24
     """Denoising steps."""
-    sigma_min: Annotated[float, Field(gt=0, lt=1)] | None = None
+    sigma_min: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, Mark.INHERITED] = None
     """The last noise level, for the wiener and edm processes. Higher is smoother, lower is more detailed."""
     guidance: Annotated[float, Field(ge=0)] = 1.5
     """Classifier-free guidance for a model with classes; 1 turns it off."""

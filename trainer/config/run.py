@@ -6,22 +6,22 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from trainer.config.dataset import DatasetConfig
-from trainer.config.flags import Options, flatten, validate
+from trainer.config.flags import Options, flatten, marked, validate
 from trainer.config.model import DiffusionConfig, ModelConfig, SamplingConfig
-from trainer.config.section import Section, Size
+from trainer.config.section import Mark, Section, Size
 from trainer.config.training import (
     CheckpointConfig,
     EvalConfig,
     LogConfig,
     OptimizerConfig,
+    OptimizerPlan,
     PreviewConfig,
     StopConfig,
     WandbConfig,
 )
 
-BUDGETS = ("steps", "epochs", "minutes")
-PATH_OPTIONS = ("data", "held_out", "init", "model.autoencoder")
-UNRECORDED = ("out", "stop", "trust_code", "dry_run", "self_test", "profile")
+PLANNED = "planned"
+"""The key under which a run's config.yaml repeats its budget, so that an edit can be told from the rest."""
 
 
 def without_folders(value: Any) -> Any:
@@ -33,69 +33,72 @@ def without_folders(value: Any) -> Any:
 
 
 def without_retired(nested: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 kept the step of a second warm-up among the options. It is training state, which a checkpoint holds."""
-    if not isinstance(optimizer := nested.get("optimizer"), dict):
+    """Format 1 kept the step of a second warm-up among the options, and `model.options` that no network read."""
+    optimizer, model = nested.get("optimizer"), nested.get("model")
+    if not (isinstance(optimizer, dict) and "warmup_from" in optimizer):
         return nested
+    if isinstance(model, dict) and model.get("kind") in ("unet", "blog", "dit"):
+        nested = nested | {"model": model | {"options": {}}}
     return nested | {"optimizer": {name: value for name, value in optimizer.items() if name != "warmup_from"}}
 
 
 class Config(Section):
     recipe: str = "default"
     """Named set of options to start from: default, blog, diffusers, latent, dit-s or dit-b."""
-    data: Annotated[str, Field(min_length=1)] | None = None
+    data: Annotated[Annotated[Annotated[str, Field(min_length=1)] | None, Mark.LOCATES], Mark.PATH] = None
     """A folder, zip, Parquet, WebDataset or Hub data set. Without it, butterflies drawn by code."""
-    held_out: Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")] | None = None
+    held_out: Annotated[Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")] | None, Mark.PATH] = None
     """How many images to keep out of training, or a source of other images, for measuring the model."""
-    size: Size | None = None
+    size: Annotated[Size | None, Mark.INHERITED] = None
     """Image side, or height x width. By default 64, and 32 for the built-in butterflies."""
     batch: PositiveInt | None = None
     """Images in a step, over all ranks."""
-    steps: PositiveInt | None = None
+    steps: Annotated[PositiveInt | None, Mark.BUDGET] = None
     """Budget in steps."""
-    epochs: PositiveFloat | None = None
+    epochs: Annotated[PositiveFloat | None, Mark.BUDGET] = None
     """Budget in passes over the data."""
-    minutes: PositiveFloat | None = None
+    minutes: Annotated[PositiveFloat | None, Mark.BUDGET] = None
     """Budget in minutes of training. Without any budget, the length follows from the number of images."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Fixes the first weights, the order of the images and all noise."""
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], Mark.EXECUTION] = "auto"
     """`auto` takes the launcher's fp16 or bf16, else bf16 where the hardware has it, else fp32."""
-    out: Annotated[str, Field(min_length=1)] | None = None
+    out: Annotated[Annotated[str, Field(min_length=1)] | None, Mark.UNRECORDED] = None
     """The run folder. By default under runs/, named from the data, recipe and size."""
-    init: str | None = None
+    init: Annotated[str | None, Mark.LOCATES, Mark.PATH] = None
     """Fine-tune this run, checkpoint, export or diffusers pipeline: a folder or a Hub id."""
     regularize: bool = True
     """Watch for memorising, resist it by dropout and augmentation, and hand out a checkpoint that does not copy."""
-    accumulate: PositiveInt | None = None
+    accumulate: Annotated[PositiveInt | None, Mark.EXECUTION] = None
     """Split each rank's share of a batch into this many passes, to save memory. By default 1, or a few on a CPU."""
-    compile: bool | None = None
+    compile: Annotated[bool | None, Mark.EXECUTION] = None
     """Use torch.compile. By default on a GPU only."""
-    cuda_graphs: bool = False
+    cuda_graphs: Annotated[bool, Mark.EXECUTION] = False
     """Replay the compiled network as CUDA graphs, which saves kernel launches. Not yet run on a GPU."""
-    compress_gradients: bool = False
+    compress_gradients: Annotated[bool, Mark.EXECUTION] = False
     """Exchange gradients between ranks in bf16, which halves the traffic."""
-    deterministic: bool = False
+    deterministic: Annotated[bool, Mark.EXECUTION] = False
     """Use deterministic GPU kernels, so that a resumed run is bit-identical there too."""
-    trust_code: bool = False
+    trust_code: Annotated[bool, Mark.UNRECORDED] = False
     """Import the network that a stored model names."""
-    dry_run: bool = False
+    dry_run: Annotated[bool, Mark.UNRECORDED] = False
     """Take a few steps, report the speed, memory, time and disk of the whole run, and leave no run behind."""
-    self_test: bool = False
+    self_test: Annotated[bool, Mark.UNRECORDED] = False
     """Check that the launch's ranks agree and resume, measure how they scale, and leave no run behind."""
-    profile: NonNegativeInt = 0
+    profile: Annotated[NonNegativeInt, Mark.UNRECORDED] = 0
     """Write a profiler trace of this many steps into the run's traces/ folder."""
 
     dataset: DatasetConfig = DatasetConfig()
     model: ModelConfig = ModelConfig()
     diffusion: DiffusionConfig = DiffusionConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
-    sampling: SamplingConfig = SamplingConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    log: LogConfig = LogConfig()
-    preview: PreviewConfig = PreviewConfig()
-    eval: EvalConfig = EvalConfig()
-    stop: StopConfig = StopConfig()
-    wandb: WandbConfig = WandbConfig()
+    sampling: Annotated[SamplingConfig, Mark.WATCHING] = SamplingConfig()
+    checkpoint: Annotated[CheckpointConfig, Mark.WATCHING] = CheckpointConfig()
+    log: Annotated[LogConfig, Mark.WATCHING] = LogConfig()
+    preview: Annotated[PreviewConfig, Mark.WATCHING] = PreviewConfig()
+    eval: Annotated[EvalConfig, Mark.WATCHING] = EvalConfig()
+    stop: Annotated[StopConfig, Mark.UNRECORDED] = StopConfig()
+    wandb: Annotated[WandbConfig, Mark.WATCHING] = WandbConfig()
 
     @model_validator(mode="after")
     def _names_its_network(self) -> Self:
@@ -110,7 +113,8 @@ class Config(Section):
     @classmethod
     def stored(cls, nested: dict[str, Any]) -> "Config":
         """The way back from `recorded` and `shareable`."""
-        return validate(cls, flatten(without_retired(nested), cls))
+        options = {name: value for name, value in nested.items() if name != PLANNED}
+        return validate(cls, flatten(without_retired(options), cls))
 
     @property
     def budget(self) -> Options:
@@ -124,18 +128,34 @@ class Config(Section):
     def options(self) -> Options:
         return flatten(self.model_dump(mode="json"), Config)
 
-    def updated(self, options: Options) -> "Config":
-        return validate(Config, self.options() | options)
+    def updated(self, options: Options) -> Self:
+        return validate(type(self), self.options() | options)
 
-    def filled(self, options: Options) -> "Config":
+    def filled(self, options: Options) -> Self:
         """Sets only those options that have no value yet."""
         current = self.options()
         return self.updated({name: value for name, value in options.items() if current[name] is None})
 
     def recorded(self) -> dict[str, Any]:
         """What a run stores: everything but the options that belong to one launch."""
-        return self.model_dump(mode="json", exclude=set(UNRECORDED))
+        return self.model_dump(
+            mode="json", exclude={name.partition(".")[0] for name in marked(Config, Mark.UNRECORDED)}
+        )
+
+    def as_file(self) -> dict[str, Any]:
+        return self.recorded() | {PLANNED: self.budget}
 
     def shareable(self) -> dict[str, Any]:
         """What may leave the machine: each local path is cut to its last name, and the W&B account is left out."""
         return without_folders({name: value for name, value in self.recorded().items() if name != "wandb"})
+
+
+class Plan(Config):
+    """A config with its open options settled. Only the steps of a budget in minutes are left, until they are timed."""
+
+    size: Size
+    batch: PositiveInt
+    optimizer: OptimizerPlan
+
+
+BUDGETS, PATH_OPTIONS = marked(Config, Mark.BUDGET), marked(Config, Mark.PATH)

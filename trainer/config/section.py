@@ -1,9 +1,34 @@
 """The base of every group of options, and the value types that they share."""
 
 import re
+from enum import Enum, auto
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PositiveInt
+
+
+class Mark(Enum):
+    """What a resume and a fine-tune do with an option. A section's marks hold for all its options.
+
+    Without a mark, a resume refuses another value, and a fine-tune chooses its own.
+    """
+
+    BUDGET = auto()
+    """A resume takes it as the new total."""
+    LOCATES = auto()
+    """A resume compares the input that it names by content."""
+    EXECUTION = auto()
+    """A resume takes it: it says how the steps are computed, and not what they compute."""
+    WATCHING = auto()
+    """A resume takes it, and a finished run measures and draws its end again."""
+    UNRECORDED = auto()
+    """It holds for one launch, and is not stored."""
+    INHERITED = auto()
+    """A fine-tune takes its source's value, unless it is given another."""
+    BINDING = auto()
+    """A fine-tune refuses another value than its source's, under which the weights would mean nothing."""
+    PATH = auto()
+    """If it names a local path, that is stored absolute, so that the run continues from any folder."""
 
 
 class Section(BaseModel):
@@ -27,7 +52,7 @@ def _height_and_width(value: Any) -> Any:
     return match[1], match[2] or match[1]
 
 
-def _comma_separated(value: Any) -> Any:
+def comma_separated(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else str(value).strip("[]()").replace(",", " ").split()
 
 
@@ -39,5 +64,5 @@ def format_size(size: tuple[int, int]) -> str:
 Size = Annotated[
     tuple[PositiveInt, PositiveInt], BeforeValidator(_height_and_width), PlainSerializer(format_size, when_used="json")
 ]
-Counts = Annotated[tuple[PositiveInt, ...], BeforeValidator(_comma_separated)]
+Counts = Annotated[tuple[PositiveInt, ...], BeforeValidator(comma_separated)]
 Probability = Annotated[float, Field(ge=0, lt=1)]

@@ -2,13 +2,14 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from trainer.config.section import Probability, Section
+from trainer.config.section import Mark, Probability, Section, comma_separated
 
 
 class OptimizerConfig(Section):
-    kind: Literal["muon", "adamw"] = "muon"
+    # Weights that Adam has shaped fine-tune worse under Muon (Liu et al. 2025, section 3.5.1).
+    kind: Annotated[Literal["muon", "adamw"], Mark.INHERITED] = "muon"
     """Muon on the hidden matrices and AdamW on the rest, or AdamW on everything."""
     lr: PositiveFloat | None = None
     """Peak learning rate."""
@@ -28,6 +29,13 @@ class OptimizerConfig(Section):
     """Width of the weight average, as a share of the steps so far."""
 
 
+class OptimizerPlan(OptimizerConfig):
+    lr: PositiveFloat
+    weight_decay: NonNegativeFloat
+    warmup: NonNegativeInt
+    ema_length: PositiveFloat
+
+
 class CheckpointConfig(Section):
     every: NonNegativeInt = 0
     """Save every this many steps; 0 never."""
@@ -44,6 +52,8 @@ class CheckpointConfig(Section):
 class LogConfig(Section):
     every: PositiveInt = 50
     """Record the mean loss and the speed every this many steps."""
+    trackers: Annotated[tuple[Literal["tensorboard", "mlflow"], ...], BeforeValidator(comma_separated)] = ()
+    """Also send the figures and previews to these, with commas between; each needs its own package."""
 
 
 class PreviewConfig(Section):

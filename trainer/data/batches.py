@@ -1,7 +1,7 @@
 """Batches: one gather from a memory-mapped array, and the step's random draws."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import NamedTuple
 
@@ -25,19 +25,30 @@ def to_pixels(images: Tensor) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Examples:
-    """Some rows of an array of prepared pixels, with their labels."""
+    """Named columns: `image`, which is some rows of an array of prepared pixels, `label`, and any others."""
 
     array: np.ndarray
     rows: np.ndarray
     labels: np.ndarray
+    others: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Each with one entry for each example."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def spread(self, most: int) -> "Examples":
         """At most so many, from all over the set, since sources are often sorted by class."""
-        chosen = evenly_spaced(len(self), most)
-        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
+        return self.subset(evenly_spaced(len(self), most))
+
+    def subset(self, indices: np.ndarray) -> "Examples":
+        others = {name: column[indices] for name, column in self.others.items()}
+        return replace(self, rows=self.rows[indices], labels=self.labels[indices], others=others)
+
+    def columns(self, indices: np.ndarray) -> dict[str, Tensor]:
+        """Also `index`: each example's place in the set."""
+        arrays = {name: column[indices] for name, column in {"label": self.labels, **self.others}.items()}
+        arrays |= {"index": indices}
+        return {"image": self.gather(indices)} | {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def gather(self, indices: np.ndarray | slice = slice(None)) -> Tensor:
         return torch.from_numpy(np.asarray(self.array[self.rows[indices]]))
@@ -59,10 +70,11 @@ class LatentExamples(Examples):
         return gathered[:, 0].float(), gathered[:, 1].float()
 
 
-class Batch(NamedTuple):
-    stored: Tensor
-    label: Tensor
-    """-1 where the image has none, or where it is hidden."""
+class Draws(NamedTuple):
+    """A step's examples as they are stored, and what chance has chosen for each."""
+
+    columns: dict[str, Tensor]
+    hides_label: Tensor
     flip: Tensor
     quantile: Tensor
     """Of the noise level."""
@@ -85,7 +97,7 @@ class Stream(Dataset):
     flip: bool = True
     label_dropout: float = 0.0
 
-    def __getitems__(self, positions: Sequence[int]) -> Batch:
+    def __getitems__(self, positions: Sequence[int]) -> Draws:
         """Any part of one step's batch. The draws are made for the whole of it, and so do not depend on the split."""
         step, size = positions[0] // self.batch, self.batch
         random = generator(self.seed, Purpose.DRAWS, step)
@@ -93,12 +105,11 @@ class Stream(Dataset):
         quantile = ((random.permutation(size) + random.random(size)) / size).astype(np.float32)
         flip = (random.random(size) < 0.5) & self.flip
         hidden = random.random(size) < self.label_dropout
-        draws = flip, quantile, *draw_augmentations(random, size), random.integers(2**31, size=size)
+        draws = hidden, flip, quantile, *draw_augmentations(random, size), random.integers(2**31, size=size)
 
         wanted = np.asarray(positions)
         images, mine = images_at(self.seed, wanted, len(self.examples)), wanted % size
-        label = np.where(hidden[mine], -1, self.examples.labels[images])
-        return Batch(self.examples.gather(images), torch.from_numpy(label), *(torch.from_numpy(d[mine]) for d in draws))
+        return Draws(self.examples.columns(images), *(torch.from_numpy(each[mine]) for each in draws))
 
     def loader(self, first_step: int = 0) -> DataLoader:
         """It has no workers: there is nothing left to decode, and TERM would kill them."""

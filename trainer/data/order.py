@@ -9,7 +9,7 @@ import numpy as np
 class Purpose(IntEnum):
     """Keeps the streams of one seed apart."""
 
-    ORDER, DRAWS, NOISE, SAMPLE, EVALUATION, GLOBAL = range(6)
+    ORDER, DRAWS, NOISE, SAMPLE, EVALUATION, GLOBAL, CALLBACKS = range(7)
 
 
 def generator(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

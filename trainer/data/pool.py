@@ -7,9 +7,9 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import LifoQueue
 
-from trainer.data.earlier import EarlierWork
 from trainer.data.entries import Encoded, Prepared, Skipped, content_id
 from trainer.data.framing import Framing
+from trainer.data.reuse import Reusable
 from trainer.data.worker import Worker
 from trainer.text import cause
 
@@ -34,7 +34,7 @@ def batched(entries: Iterable[Entry], image_bytes: int) -> Iterator[list[Entry]]
     yield batch
 
 
-def decode_batch(batch: list[Entry], worker: Worker, earlier: EarlierWork) -> list[Prepared | Skipped]:
+def decode_batch(batch: list[Entry], worker: Worker, earlier: Reusable) -> list[Prepared | Skipped]:
     done: dict[int, Prepared | Skipped] = {}
     waiting: list[tuple[int, Encoded, int, bytes]] = []
     for place, entry in enumerate(batch):
@@ -60,7 +60,7 @@ def decode_batch(batch: list[Entry], worker: Worker, earlier: EarlierWork) -> li
 
 
 def decode_all(
-    entries: Iterable[Entry], framing: Framing, earlier: EarlierWork
+    entries: Iterable[Entry], framing: Framing, earlier: Reusable
 ) -> Generator[Prepared | Skipped, None, None]:
     """Threads read the files, which overlaps a network file system's delays, and each drives one worker."""
     workers = [Worker(framing) for _ in range(usable_cores())]

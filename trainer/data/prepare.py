@@ -22,11 +22,11 @@ from trainer.claim import Claim, ClaimLostError, claim_when_free
 from trainer.config.dataset import DatasetConfig
 from trainer.data.cache import ELSEWHERE, partial_folder, require_space, sets_folder, share_if_equal
 from trainer.data.cache_files import PARTIAL, SET, remove_set
-from trainer.data.earlier import EarlierWork
 from trainer.data.entries import Contents, Prepared, Skipped
 from trainer.data.framing import Framing
 from trainer.data.image_set import FILES, PIXELS, ImageSet
 from trainer.data.pool import decode_all
+from trainer.data.reuse import Reusable
 from trainer.data.sources.hub import HubUnavailable
 from trainer.data.sources.locate import Located, locate
 from trainer.data.writer import write_set
@@ -120,7 +120,7 @@ def build(folder: Path, title: str, contents: Contents, framing: Framing, claim:
     claim.check()
     abandoned = newest_first(family, "partial-*")  # only the holder of the claim writes one
     previous = [other for other in newest_first(family, "*") if other not in abandoned][:1]
-    earlier = EarlierWork(abandoned + previous, framing.shape)
+    earlier = Reusable(abandoned + previous, framing.shape)
     partial = partial_folder(family)
     partial.mkdir(mode=0o700)
     try:

@@ -1,7 +1,5 @@
 """The one function that losses, samplers, guidance and evaluation are written against."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor, nn
 
@@ -29,11 +27,3 @@ class Denoiser(nn.Module):
 
         with torch.autocast(noisy.device.type, enabled=False):
             return self.process.estimate(noisy, per_image(sigma), predict)
-
-
-def denoising_loss(
-    process: Process, estimate: Tensor, clean: Tensor, sigma: Tensor, norm: Literal["l1", "l2"]
-) -> Tensor:
-    """The error of the network's own output: of the noise for DDPM, of the velocity for a flow, and so on."""
-    error = (estimate - clean) / process.scalings(per_image(sigma)).c_out
-    return (error.abs() if norm == "l1" else error.square()).mean()

@@ -39,6 +39,10 @@ class Process(nn.Module, ABC):
         c_skip, c_out, c_in = self.scalings(sigma)
         return c_skip * noisy + c_out * predict(c_in * noisy)
 
+    def error(self, estimate: Tensor, clean: Tensor, sigma: Tensor) -> Tensor:
+        """In the units of the network's own output: the noise for DDPM, the velocity for a flow. σ is (B,) here."""
+        return (estimate - clean) / self.scalings(sigma.view(-1, 1, 1, 1)).c_out
+
     def pure_noise(self, noise: Tensor, sigma: Tensor) -> Tensor:
         """Where sampling starts: the point at which the network sees exactly `noise`."""
         return noise / self.scalings(sigma).c_in

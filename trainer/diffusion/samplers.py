@@ -1,4 +1,7 @@
-"""Samplers. Each walks x down the noise levels and yields it after every step; the last level is 0."""
+"""Samplers. Each walks x down the noise levels and yields it after every step; the last level is 0.
+
+In the equations, a step goes from σ down to σ', D is the estimate of the clean image at (x, σ), and ε is fresh noise.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +15,10 @@ Sampler = Callable[[Denoise, Tensor, Sequence[float], FreshNoise], Iterator[Tens
 
 
 def ddpm(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: FreshNoise) -> Iterator[Tensor]:
-    """Ancestral sampling from the posterior (Ho et al. 2020, equations 6 and 7). The last step adds no noise."""
+    """Ancestral sampling from the posterior (Ho et al. 2020, equations 6 and 7). The last step adds no noise.
+
+    x' = D + (σ'/σ)²·(x − D) + σ'·√(1 − (σ'/σ)²)·ε
+    """
     for sigma, lower in pairwise(sigmas):
         kept = (lower / sigma) ** 2
         x = denoise(x, sigma).lerp(x, kept) + lower * math.sqrt(1 - kept) * fresh_noise()
@@ -20,14 +26,20 @@ def ddpm(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: Fres
 
 
 def ddim(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: FreshNoise) -> Iterator[Tensor]:
-    """Song et al. 2021 with η = 0, which is Euler's method in σ."""
+    """Song et al. 2021 with η = 0, which is Euler's method in σ.
+
+    x' = D + (σ'/σ)·(x − D)
+    """
     for sigma, lower in pairwise(sigmas):
         x = denoise(x, sigma).lerp(x, lower / sigma)
         yield x
 
 
 def heun(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: FreshNoise) -> Iterator[Tensor]:
-    """Karras et al. 2022, algorithm 1: two network calls a step."""
+    """Karras et al. 2022, algorithm 1: two network calls a step. With e as DDIM's step and D' the estimate at (e, σ'):
+
+    x' = e + (σ − σ')/(2σ')·(D' − D)
+    """
     for sigma, lower in pairwise(sigmas):
         estimate = denoise(x, sigma)
         x = estimate.lerp(x, lower / sigma)
@@ -37,7 +49,10 @@ def heun(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: Fres
 
 
 def extrapolating(denoise: Denoise, sigmas: Sequence[float]) -> Denoise:
-    """The estimate at the middle of each step in ln σ, extrapolated from the last two (Lu et al. 2022, algorithm 2)."""
+    """The estimate at the middle of each step in ln σ, extrapolated from the last two (Lu et al. 2022, algorithm 2).
+
+    D̃ = D + ln(σ/σ')/(2·ln(σ₀/σ))·(D − D₀), where the step before had D₀ at σ₀
+    """
     next_level = dict(pairwise(sigmas))
     previous: tuple[Tensor, float] | None = None
 
@@ -53,12 +68,18 @@ def extrapolating(denoise: Denoise, sigmas: Sequence[float]) -> Denoise:
 
 
 def dpmpp_2m(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: FreshNoise) -> Iterator[Tensor]:
-    """DPM-Solver++ 2M: second order for one network call a step."""
+    """DPM-Solver++ 2M: second order for one network call a step.
+
+    x' = D̃ + (σ'/σ)·(x − D̃)
+    """
     return ddim(extrapolating(denoise, sigmas), x, sigmas, fresh_noise)
 
 
 def dpmpp_2m_sde(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: FreshNoise) -> Iterator[Tensor]:
-    """Its stochastic form, whose fresh noise washes out an imperfect network's earlier errors."""
+    """Its stochastic form, whose fresh noise washes out an imperfect network's earlier errors.
+
+    x' = D̃ + (σ'/σ)²·(x − D̃) + σ'·√(1 − (σ'/σ)²)·ε
+    """
     return ddpm(extrapolating(denoise, sigmas), x, sigmas, fresh_noise)
 
 

@@ -5,7 +5,7 @@ image than to that image's rivals (Carlini et al. 2023, section 5.1), so the sco
 the mean distance to the next ten. Real images that the model has not seen show what score is normal.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ CALIBRATION_IMAGES = 256
 THRESHOLD_SHARE = 0.5
 """A copy scores below this share of the unseen images' median."""
 MOST_IMAGES_IN_MEMORY = 50_000
+FEWEST_FOR_ALLOWANCE, LEAST_ALLOWANCE = 1000, 0.01
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,6 @@ class Copies:
         scores = self.scores[np.isfinite(self.scores)]
         return float(np.median(scores)) if len(scores) else 1.0
 
-    def first(self, count: int) -> "Copies":
-        return Copies(self.samples[:count], self.scores[:count], self.codes[:count])
-
     def __add__(self, other: "Copies") -> "Copies":
         return Copies(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
 
@@ -57,8 +55,7 @@ def scores_of(distances: Tensor, skipped: Tensor | int = 0) -> Tensor:
 
 class CopySearch:
     def __init__(self, training: Examples, held_out: Examples, device: torch.device | str = "cpu") -> None:
-        order = np.argsort(training.rows)  # as they lie on disk
-        self.training = replace(training, rows=training.rows[order], labels=training.labels[order])
+        self.training = training.subset(np.argsort(training.rows))  # as they lie on disk
         self.searched = shrunk(self.training, SIDE) if len(training) <= MOST_IMAGES_IN_MEMORY else self.training
         self.device, self.twin = device, twin_distance(self.training, SIDE)
         # A training image is as unseen to all the others, but for its twins, as a held-out one is.
@@ -77,6 +74,12 @@ class CopySearch:
     def false_alarm_rate(self) -> float:
         """The share of the unseen real images that count as copies."""
         return (self.normal < THRESHOLD_SHARE * self.normal.median()).double().mean().item()
+
+    @property
+    def allowance(self) -> float:
+        """The share of copies that a perfect model would have. A small set says nothing of it."""
+        rate = self.false_alarm_rate
+        return rate if len(self.training) >= FEWEST_FOR_ALLOWANCE and rate >= LEAST_ALLOWANCE else 0.0
 
     def is_blank(self, pixels: np.ndarray) -> Tensor:
         """A twin of one flat colour has nothing in it to copy."""

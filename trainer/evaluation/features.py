@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.errors import UserError
-from trainer.storage.hub import local_folder
+from trainer.storage.hub_models import local_folder
 from trainer.text import cause
 
 DINOV2 = "facebook/dinov2-small"

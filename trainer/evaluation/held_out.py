@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.data.batches import Examples
 from trainer.data.order import Purpose, generator
-from trainer.pipeline import Pipeline, condition_of
+from trainer.sampling.pipeline import Pipeline, condition_of
 
 NOISE_LEVELS = (0.05, 0.12, 0.3, 0.8, 2.0, 5.0)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.storage.copy_history import CopyHistory
+from trainer.storage.copy_history import records_of
 from trainer.storage.run_folder import best_row, comparable_rows
 
 OVERFIT_RISE = 1.03
@@ -21,7 +21,7 @@ def warnings_of(rows: Sequence[dict[str, Any]]) -> dict[str, str]:
                 + (", while the training error falls: the model is memorising" if learning else "")
                 + ". Samples can still improve after that; to compare, pass --best to `imago sample` or `imago export`."
             )
-    records = list(CopyHistory.of(rows).records.values())
+    records = list(records_of(rows).values())
     if records and records[-1].is_over_limit:
         found["The model copies its training images"] = (
             f"At step {records[-1].step}, {records[-1]}; see samples/neighbours.png. More images would help."
@@ -47,6 +47,6 @@ def verdict_of(rows: Sequence[dict[str, Any]]) -> str:
             if is_falling
             else "The held-out error has levelled off."
         )
-    if records := list(CopyHistory.of(rows).records.values()):
+    if records := list(records_of(rows).values()):
         sentences.append(f"{records[-1]}.")
     return " ".join(sentences)

@@ -4,7 +4,7 @@ import logging
 
 from trainer.errors import UserError
 from trainer.storage.checkpoint import Checkpoint, DamagedError, newest_good, published
-from trainer.storage.copy_history import COPY_LIMIT, CopyHistory
+from trainer.storage.copy_history import COPY_LIMIT, SAFE_PASSES, CopyHistory
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.saved_model import SavedModel
 
@@ -26,7 +26,7 @@ def best_checkpoint(run: RunFolder) -> Checkpoint:
 
 def default_checkpoint(run: RunFolder) -> Checkpoint:
     """The newest that does not copy. Without --regularize, simply the newest."""
-    newest, history = newest_checkpoint(run), CopyHistory.of(run.metrics())
+    newest, history = newest_checkpoint(run), CopyHistory.of(run)
     paths = {step: path for step, path in published(run.checkpoints).items() if step <= newest.step}
     while newest.config.regularize and (step := history.choice(paths)) and step != newest.step:
         try:
@@ -38,17 +38,11 @@ def default_checkpoint(run: RunFolder) -> Checkpoint:
 
 def copying_at(history: CopyHistory, step: int) -> str:
     if record := history.records.get(step):
-        return f"At step {step}, {record}."
+        other = " They were drawn with other options." if record.sampling not in (None, history.sampling) else ""
+        return f"At step {step}, {record}.{other}"
+    if step < history.safe_steps:
+        return f"By step {step} it had made fewer than {SAFE_PASSES} passes over its images, too few to memorise them."
     return f"Copying was not measured at step {step}."
-
-
-def copy_warning(history: CopyHistory, step: int, steps: list[int]) -> str | None:
-    """For the checkpoint at `step`, among those at `steps`."""
-    if history.is_cleared(step):
-        return None
-    if cleared := [each for each in steps if history.is_cleared(each)]:
-        return f"It is not known to have under {COPY_LIMIT:.0%} copies; the checkpoint at step {max(cleared)} is."
-    return f"No checkpoint of this run is known to have under {COPY_LIMIT:.0%} copies."
 
 
 def announce(model: SavedModel) -> None:
@@ -56,13 +50,14 @@ def announce(model: SavedModel) -> None:
     if model.run is None:
         logger.info("Using %s", model.origin)
         return
-    history, steps = CopyHistory.of(model.run.metrics()), list(published(model.run.checkpoints))
-    newest, surprise = max(steps, default=model.step), copy_warning(history, model.step, steps)
-    sentences = [copying_at(history, model.step), *filter(None, [surprise])]
-    is_passed_over = newest != model.step and not history.is_cleared(newest)
-    if is_passed_over:
-        sentences += [
-            f"The newest checkpoint is not cleared of copying. {copying_at(history, newest)} --newest takes it."
-        ]
-    level = logging.WARNING if surprise or is_passed_over else logging.INFO
-    logger.log(level, "Using %s\n%s", model.origin, " ".join(sentences))
+    history, steps = CopyHistory.of(model.run), list(published(model.run.checkpoints))
+    newest, surprises = max(steps, default=model.step), []
+    if not history.is_cleared(model.step):
+        if cleared := [step for step in steps if history.is_cleared(step)]:
+            surprises += [f"It is not known to have under {COPY_LIMIT:.0%} copies; step {max(cleared)} is."]
+        else:
+            surprises += [f"No checkpoint of this run is known to have under {COPY_LIMIT:.0%} copies."]
+    if newest != model.step and not history.is_acceptable(newest):
+        surprises += [f"The newest is not cleared of copying. {copying_at(history, newest)} --newest takes it."]
+    sentences = " ".join([copying_at(history, model.step), *surprises])
+    logger.log(logging.WARNING if surprises else logging.INFO, "Using %s\n%s", model.origin, sentences)

@@ -9,6 +9,7 @@ from typing import Any
 from trainer.config.flags import validate
 from trainer.config.run import Config
 from trainer.errors import UserError
+from trainer.extras import import_diffusers
 from trainer.storage.diffusers_scheduler import build_scheduler, read_scheduler, refuse
 from trainer.storage.saved_model import SavedModel
 
@@ -17,15 +18,6 @@ UNET = "network.unet."
 # These have options of their own, or are fixed by the wrapper.
 NOT_PASSED_ON = ("sample_size", "in_channels", "out_channels", "block_out_channels", "layers_per_block", "dropout")
 CLASS_SETTINGS = ("class_embed_type", "num_class_embeds")
-
-
-def import_diffusers() -> Any:
-    try:
-        import diffusers
-    except ImportError:
-        raise UserError("this needs diffusers: pip install 'imago-diffusion[diffusers]'") from None
-    diffusers.utils.logging.set_verbosity_error()
-    return diffusers
 
 
 def pretrained(kind: str, folder: Path) -> Any:

@@ -7,7 +7,7 @@ from trainer.errors import UserError
 from trainer.storage import diffusers_format, export
 from trainer.storage.checkpoint import MANIFEST, Checkpoint
 from trainer.storage.choice import best_checkpoint, default_checkpoint, newest_checkpoint
-from trainer.storage.hub import local_folder
+from trainer.storage.hub_models import local_folder
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.saved_model import SavedModel
 

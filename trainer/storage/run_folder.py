@@ -11,15 +11,27 @@ from typing import Any
 
 from ruamel.yaml import YAML, CommentedMap
 
-from trainer.config.budget import PLANNED
 from trainer.config.flags import validate
-from trainer.config.layers import read_yaml
-from trainer.config.run import Config
+from trainer.config.precedence import read_yaml
+from trainer.config.run import PLANNED, Config
 from trainer.errors import UserError
 from trainer.files import replacing, write_json
 from trainer.storage.version import FORMAT, check_format
 
 Row = dict[str, Any]
+# The names in a row that are Imago's own; of the second kind, how they begin.
+TRAIN_FIGURES = (
+    "step",
+    "loss",
+    "grad_norm",
+    "learning_rate",
+    "epoch",
+    "skipped_steps",
+    "regularization",
+    "images_per_second",
+    "winds_down_to",
+)
+EVAL_FIGURES = ("held_out_error", "train_error", "copy_", "novelty", "basis", "sampling")
 MOST_ERROR_CHARACTERS = 500
 STATUS_LOCK = threading.Lock()  # the checkpoint thread updates the status too
 
@@ -101,7 +113,7 @@ class RunFolder:
         return validate(Config, options) if options else None
 
     def write_config(self, config: Config) -> None:
-        content = CommentedMap(config.recorded() | {PLANNED: config.budget})
+        content = CommentedMap(config.as_file())
         content.yaml_set_comment_before_after_key(
             PLANNED, "Not options: this shows which budget above you have edited."
         )

@@ -1,1 +1,1 @@
-"""The training loop and what it needs: the step, checkpoints, stopping and tracking."""
+"""The Trainer, and what it is made of."""

@@ -1,14 +1,11 @@
 """Muon for hidden matrices, and fused AdamW for the rest."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-# Smaller matrices, such as those that touch pixels or classes, train better under Adam.
-SMALLEST_MUON_SIDE = 32
-ADAM_ONLY = ("embedding", "modulation", "stem", "head")
 
 
 def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -25,22 +22,36 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor.movedim(1, -1).flatten(1)
 
 
-def is_hidden_matrix(name: str, parameter: Tensor) -> bool:
-    is_large = parameter.ndim > 1 and min(as_rows(parameter).shape) >= SMALLEST_MUON_SIDE
-    return is_large and not any(part in name for part in ADAM_ONLY)
-
-
 class MuonAdamW(torch.optim.AdamW):
-    """With `muon` off this is fused AdamW. torch's own Muon takes no convolutions and does not batch its iterations."""
+    """Muon for `matrices`, and fused AdamW for the rest. torch's Muon takes no convolutions and does not batch."""
 
-    def __init__(self, model: nn.Module, muon: bool, matmul_dtype: torch.dtype, **adam: Any) -> None:
-        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    def __init__(
+        self, trained: Mapping[str, nn.Parameter], matrices: Iterable[Tensor], matmul_dtype: torch.dtype, **adam: Any
+    ) -> None:
         super().__init__(trained.values(), fused=True, **adam)
-        self.matmul_dtype = matmul_dtype
-        self.matrices_by_shape: dict[torch.Size, list[nn.Parameter]] = defaultdict(list)
-        for name, parameter in trained.items():
-            if muon and is_hidden_matrix(name, parameter):
-                self.matrices_by_shape[parameter.shape].append(parameter)
+        self.trained, self.matmul_dtype = trained, matmul_dtype
+        self.assign(matrices)
+
+    def assign(self, matrices: Iterable[Tensor]) -> None:
+        self.matrices_by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        for matrix in matrices:
+            self.matrices_by_shape[matrix.shape].append(matrix)
+
+    def moments(self) -> dict[str, Tensor]:
+        states = {name: self.state.get(parameter, {}) for name, parameter in self.trained.items()}
+        return {f"{name}.{key}": moment for name, state in states.items() for key, moment in state.items()}
+
+    def load_moments(self, moments: Mapping[str, Tensor]) -> None:
+        for name, moment in moments.items():
+            owner, _, key = name.rpartition(".")
+            parameter = self.trained[owner]
+            # Fused Adam walks memory, so a moment must have its parameter's layout, which a file does not keep.
+            like = parameter if moment.shape == parameter.shape else moment
+            self.state[parameter][key] = torch.empty_like(like, device=parameter.device).copy_(moment)
+        # A weight stays with the method that has trained it so far, even if the network's rule has changed since.
+        matrices = {matrix for group in self.matrices_by_shape.values() for matrix in group}
+        states = {each: self.state.get(each) for each in self.trained.values()}
+        self.assign(each for each, state in states.items() if ("momentum" in state if state else each in matrices))
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

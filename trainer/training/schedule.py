@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from trainer.config.budget import asked_for
-from trainer.config.run import Config
+from trainer.config.run import Config, Plan
 from trainer.storage.checkpoint import Checkpoint
 
 
@@ -29,8 +29,11 @@ class Schedule:
     def stored(self) -> dict[str, Any]:
         return asdict(self)
 
-    def factor(self, config: Config, step: int) -> float:
-        assert config.optimizer.warmup is not None
+    def spend(self, seconds: float, is_counted: bool) -> None:
+        if is_counted and self.seconds is not None:
+            self.seconds += seconds
+
+    def factor(self, config: Plan, step: int) -> float:
         since = step - self.warmup_from if step >= self.warmup_from else step
         return min((since + 1) / (config.optimizer.warmup + 1), self.falling(config, step))
 

@@ -2,17 +2,19 @@
 
 import os
 import signal
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Self
 
-import psutil
-
 from trainer.config.training import StopConfig
 from trainer.errors import StoppedError
 from trainer.launcher import launcher
-from trainer.training.state import TrainState
+from trainer.training.objective import Denoising
+from trainer.training.trainer import Trainer
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 SECONDS_BETWEEN_LOOKS = 0.25  # at the file system, which may be a slow shared one
@@ -21,18 +23,19 @@ SECONDS_BETWEEN_LOOKS = 0.25  # at the file system, which may be a slow shared o
 class StopRequest:
     """This rank's own view. While entered, signals ask for a stop instead of ending the process."""
 
-    def __init__(self, options: StopConfig, stop_file: Path) -> None:
+    def __init__(self, options: StopConfig, stop_file: Path, started: float) -> None:
         self.files = [stop_file, *([Path(options.file)] if options.file else [])]
-        started = (launcher() or psutil.Process()).create_time()
         self.deadline = started + 60 * options.minutes if options.minutes else None
         self.launcher = os.getppid() if launcher() else None
         self.noticed: str | None = None
+        self.signal: signal.Signals | None = None
         self.next_look = 0.0
 
     def __enter__(self) -> Self:
         # An ignored hang-up stays ignored: that is what nohup asked for.
         heeded = [number for number in SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
-        self.handlers = {number: signal.signal(number, self.on_signal) for number in heeded}
+        is_allowed = threading.current_thread() is threading.main_thread()
+        self.handlers = {number: signal.signal(number, self.on_signal) for number in heeded if is_allowed}
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -40,7 +43,8 @@ class StopRequest:
             signal.signal(number, handler)
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
-        self.noticed = signal.Signals(number).name
+        self.signal = signal.Signals(number)
+        self.noticed = self.signal.name
 
     def reason(self) -> str | None:
         if not self.noticed and time.monotonic() >= self.next_look:
@@ -53,18 +57,25 @@ class StopRequest:
                 self.noticed = "the stop file"
         return self.noticed
 
-    def check(self, *hook_arguments: object) -> None:
-        if reason := self.reason():
-            raise StoppedError(reason)
+    @contextmanager
+    def interrupting(self, trainer: Trainer) -> Iterator[None]:
+        """Lets a stop abandon Imago's own sampling at any network call, and some steps between any two layers."""
 
-    def watch(self, state: TrainState) -> None:
-        """Lets a stop abandon sampling and evaluation at any network call, and some steps between any two layers."""
-        state.pipeline.denoiser.register_forward_pre_hook(self.check)
-        accelerator = state.accelerator
-        # One step of a lone CPU process can outlast the 5 s that TERM leaves it. No weight changes before its end.
-        if accelerator.num_processes == 1 and accelerator.device.type == "cpu" and not state.config.compile:
-            for module in state.denoiser.modules():
-                module.register_forward_pre_hook(self.check)
-            for parameter in state.denoiser.parameters():
-                if parameter.requires_grad:
-                    parameter.register_hook(self.check)
+        def check(*hook_arguments: object) -> None:
+            if (trainer.ranks.is_agreeing or trainer.is_stepping) and (reason := self.reason()):
+                raise StoppedError(reason)
+
+        # One step of a lone CPU process can outlast the 5 s that TERM leaves it. No weight changes before its end, but
+        # a running statistic or an objective's own state could.
+        network, is_alone = trainer.denoiser.network, trainer.ranks.count == 1 and trainer.model.device.type == "cpu"
+        is_stateless = type(trainer.objective) is Denoising and not network.state_dict().keys() & dict(
+            network.named_buffers()
+        )
+        with ExitStack() as hooks:
+            hooks.enter_context(trainer.model.denoiser.register_forward_pre_hook(check))
+            if is_alone and is_stateless and not trainer.plan.compile:
+                for module in trainer.denoiser.modules():
+                    hooks.enter_context(module.register_forward_pre_hook(check))
+                for parameter in trainer.learner.optimizer.trained.values():
+                    hooks.enter_context(parameter.register_hook(check))
+            yield

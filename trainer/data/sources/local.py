@@ -12,7 +12,7 @@ import xxhash
 
 from trainer.config.dataset import DatasetConfig
 from trainer.data.entries import Contents, Skipped, Source, reading
-from trainer.data.sources.files import read_files
+from trainer.data.sources.image_files import read_files
 from trainer.data.sources.layout import in_other_split, shard_split
 from trainer.data.sources.metadata import METADATA
 from trainer.data.sources.tars import read_tars

@@ -75,6 +75,7 @@ checkpoint:
   milestones: 0
 log:
   every: 3
+  trackers: []
 preview:
   every: 0
   count: 16

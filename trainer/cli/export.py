@@ -1,0 +1,71 @@
+"""`imago export`."""
+
+import argparse
+import logging
+import shlex
+import shutil
+from os.path import realpath
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from trainer.cli.arguments import add_model_arguments, open_source, pipeline_of
+from trainer.cli.outputs import check_outputs, model_inputs
+from trainer.errors import UserError
+from trainer.evaluation.verdict import warnings_of
+from trainer.files import replacing
+from trainer.storage.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="A new or empty folder.")
+    parser.add_argument("--format", choices=["imago", "diffusers"], default="imago", help="diffusers: a DDPMPipeline.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace files of the same names, except inputs.")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    out, as_diffusers = Path(realpath(arguments.out)), arguments.format == "diffusers"
+    if RunFolder(out).is_run():
+        raise UserError(f"{out} is a run folder; export to a folder of its own")
+    if out.exists() and any(out.iterdir()) and not arguments.overwrite:
+        raise UserError(f"{out} is not empty; choose another --out, or pass --overwrite")
+
+    from trainer.data.pictures import grid
+    from trainer.evaluation.layouts import class_rows
+    from trainer.sampling.sharing import SAMPLES, write_shared
+    from trainer.storage.diffusers_format import INDEX, check_exportable, import_diffusers
+    from trainer.storage.export import AUTOENCODER, WEIGHTS
+
+    model = open_source(arguments)
+    if model.config.shareable()["model"]["options"] != model.config.model.options:
+        logger.warning("The folders were taken off the paths in --model.options, which the export must not reveal.")
+    if as_diffusers:
+        check_exportable(model.config)
+        import_diffusers()
+        if model.classes:
+            logger.warning("A DDPMPipeline takes no class, so it will draw from all %d together.", len(model.classes))
+    with TemporaryDirectory() as scratch:
+        loses_classes = as_diffusers and bool(model.classes)
+        if loses_classes or not (model.run and model.run.preview(model.step).exists()):
+            indices, columns = class_rows(model.config.preview.count, len(model.classes))
+            sampling: dict[str, Any] = {"guidance": 0} if loses_classes else {}
+            samples = pipeline_of(model, arguments).pixels(indices, seed=0, **sampling)
+            grid(samples, columns).save(Path(scratch, SAMPLES))
+        write_shared(model, Path(scratch), as_diffusers)
+        files = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
+        targets = [out / file.relative_to(scratch) for file in files]
+        check_outputs(targets, model_inputs(arguments.source, model), arguments.overwrite, out)
+        for name in (INDEX, WEIGHTS, AUTOENCODER):
+            if (out / name).exists() and not Path(scratch, name).exists():
+                raise UserError(f"{out / name} belongs to another kind of model, and would be mixed up with this one")
+        for file, target in zip(files, targets, strict=True):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(target) as partial:
+                shutil.copyfile(file, partial)
+    rows = [row for row in model.run.metrics() if row["step"] <= model.step] if model.run else []
+    for title, detail in warnings_of(rows).items():
+        logger.warning("%s. %s", title, detail)
+    logger.info("Exported to %s. To publish it: hf upload NAME %s", arguments.out, shlex.quote(str(arguments.out)))

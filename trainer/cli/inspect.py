@@ -1,0 +1,60 @@
+"""`imago inspect`: what a model would see of some data."""
+
+import argparse
+import io
+import json
+import logging
+import sys
+from pathlib import Path
+
+from trainer.cli.arguments import picture_path
+from trainer.cli.outputs import check_outputs, data_files
+from trainer.config.dataset import DatasetConfig
+from trainer.config.flags import add_flags, read_flags
+from trainer.config.section import Section, Size
+
+logger = logging.getLogger(__name__)
+
+
+class Options(Section):
+    size: Size = (64, 64)
+    """Side of the prepared images, or HEIGHTxWIDTH."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", nargs="?", metavar="DATA", help="Anything that --data takes [the built-in butterflies]")
+    add_flags(parser, Options)
+    parser.add_argument("--json", action="store_true", help="Print the report as one JSON object.")
+    parser.add_argument("--save", type=Path, metavar="DIR", help="Write each prepared image there as a PNG.")
+    parser.add_argument("--sheet", type=picture_path, metavar="FILE", help="Where the contact sheet goes. [the cache]")
+    parser.add_argument("--overwrite", action="store_true", help="Let --save and --sheet replace files, except inputs.")
+    add_flags(parser, DatasetConfig, "dataset.")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from trainer.data import inspection
+    from trainer.data.image_set import CONTACT_SHEET
+    from trainer.data.pictures import save_picture
+    from trainer.data.prepare import prepare
+    from trainer.data.saving import contact_sheet, png_files, save_images
+
+    size, options = read_flags(arguments, Options).size, read_flags(arguments, DatasetConfig, "dataset.")
+    sheet: Path | None = arguments.sheet
+    images = prepare(arguments.data, size, options)
+    files = png_files(images, arguments.save) if arguments.save else []
+    check_outputs([*files, sheet] if sheet else files, data_files(arguments.data), arguments.overwrite, arguments.save)
+    if arguments.save:
+        save_images(images, files)
+        logger.info(f"Saved the prepared images in {arguments.save}")
+    if len(images):
+        sheet = sheet or images.folder / CONTACT_SHEET
+        save_picture(contact_sheet(images), sheet)
+    else:
+        sheet = None
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding lacks
+    print(
+        json.dumps(inspection.as_json(images, sheet))
+        if arguments.json
+        else "\n".join(inspection.as_lines(images, sheet))
+    )

@@ -1,0 +1,58 @@
+"""`imago train`."""
+
+import argparse
+import logging
+import os
+import shlex
+from pathlib import Path
+
+import psutil
+
+from trainer.config.flags import Options, add_flags, given_flags
+from trainer.config.precedence import given_options
+from trainer.config.run import Config
+from trainer.launcher import launcher
+from trainer.runs.request import is_trial, requested_folder, settled_config
+from trainer.storage.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="YAML options, between the recipe and the flags.")
+    add_flags(parser, Config)
+
+
+def read_request(arguments: argparse.Namespace) -> tuple[Options, RunFolder]:
+    given = given_options(given_flags(arguments, Config), arguments.config)
+    return given, requested_folder(given)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    given, folder = read_request(arguments)
+    config, _ = settled_config(given, folder)
+    if config.data is None:
+        logger.info("No --data was given, so this trains on the built-in butterflies, which are drawn by code.")
+    if config.compile is not False:
+        from trainer.data.cache import cache_folder
+
+        # Unlike torch's own place in /tmp, this one outlives a requeue. It must be set before torch is imported.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("compiled")))
+
+    from trainer.ranks import disband
+    from trainer.runs.launch import launch
+
+    launch(given, folder, started=(launcher() or psutil.Process()).create_time())
+    disband()
+    if not is_trial(config) and folder.status().get("state") == "finished":
+        show_results(folder)
+
+
+def show_results(folder: RunFolder) -> None:
+    for title, path in (("Samples", folder.picture("final")), ("Report", folder.report_file)):
+        if path.exists():
+            logger.info("%-10s %s", title, path)
+    quoted = shlex.quote(str(folder.path))
+    logger.info("%-10s imago sample %s --count 16 --out samples", "Next", quoted)
+    logger.info("%-10s imago evaluate %s", "", quoted)
+    logger.info("%-10s imago export %s --out model", "", quoted)

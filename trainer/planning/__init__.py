@@ -1,0 +1,1 @@
+"""The rules that settle whatever a request leaves open; see docs/recipes.md."""

@@ -1,0 +1,63 @@
+"""The rules that fill in whatever the user left open. They run once, when a run is created; see docs/recipes.md."""
+
+import math
+
+from trainer.config.flags import Options, validate
+from trainer.config.run import Config, Plan
+from trainer.planning.length import with_budget
+from trainer.planning.pacing import with_intervals
+from trainer.planning.sizing import Workload, images_to_see, with_network_size
+
+FINE_TUNING_SLOWDOWN = 3
+
+
+def derived(config: Config, workload: Workload) -> Plan:
+    config = config.filled({"size": config.image_size, "batch": default_batch(config, workload)})
+    config = with_budget(config, workload)
+    config = with_network_size(config, workload)
+    plan = validate(Plan, config.filled(training(config, workload)).options())
+    return with_intervals(plan, workload) if plan.steps else plan
+
+
+def default_batch(config: Config, workload: Workload) -> int:
+    """On a CPU it does not depend on the rank count, where that divides it."""
+    _, height, width = workload.shape
+    per_gpu = min(128, max(8, 2**18 // (height * width)))
+    target = min(per_gpu * workload.ranks, 1024) if workload.on_gpu else 32 if height * width <= 32 * 32 else 16
+    parts = workload.ranks * (config.accumulate or 1)
+    return math.ceil(target / parts) * parts
+
+
+def training(config: Config, workload: Workload) -> Options:
+    assert config.batch
+    _, height, width = workload.shape
+    steps = images_to_see(config, workload) / config.batch
+    narrowness = min(1, 48 / (config.model.widths or [64])[0])
+    rate = 6e-3 * narrowness**0.5 if config.optimizer.kind == "muon" else 2e-3 * narrowness
+    rate *= min(1.5, config.batch / 32) ** 0.5 * min(1, 1000 / steps) ** 0.25
+    return {
+        "model.dropout": "auto" if config.regularize and workload.network.takes("dropout") else 0,
+        "diffusion.augment": "auto" if config.regularize else 0,
+        "diffusion.noise_mean": round(noise_mean(config) + 0.25 * math.log(max(1, height * width / 32**2)), 2),
+        "optimizer.lr": float(f"{rate / (FINE_TUNING_SLOWDOWN if config.init else 1):.2g}"),
+        "optimizer.weight_decay": 0.01,
+        "optimizer.warmup": int(min(steps / 10, max(30, steps / 100), 1000)),
+        "optimizer.ema_length": 0.05 if steps < 5000 else 0.08,
+        "sampling.sigma_min": sigma_min(config, workload),
+    }
+
+
+def sigma_min(config: Config, workload: Workload) -> float:
+    """A briefly trained network leaves more speckle than detail at the lowest noise levels."""
+    return round(min(0.1, max(0.005, 0.1 * (1e5 / images_to_see(config, workload)) ** 0.5)), 3)
+
+
+def with_lower_sigma_min(config: Plan, given: Options, workload: Workload) -> Plan:
+    """For a model that was trained before: more training can only lower the last noise level."""
+    lowest = min(config.sampling.sigma_min or 1, sigma_min(config, workload))
+    return config if "sampling.sigma_min" in given else config.updated({"sampling.sigma_min": lowest})
+
+
+def noise_mean(config: Config) -> float:
+    """Up to 32×32. Latents have about twice the spread of pixels, and rectified flow is usually centred on t = ½."""
+    return 0.0 if config.model.autoencoder or config.diffusion.process == "flow" else -0.8

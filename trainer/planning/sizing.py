@@ -1,0 +1,94 @@
+"""How much a budget lets a network see, and which size of it that earns."""
+
+import math
+from dataclasses import dataclass
+
+from trainer.config.flags import Options
+from trainer.config.model import ModelConfig
+from trainer.config.run import Config, Plan
+from trainer.config.section import format_size
+from trainer.errors import UserError
+from trainer.models.network import Size
+from trainer.models.registry import NetworkType
+
+VALUES_PER_CPU_PASS = 2**22  # in one activation of the top level
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the rules go by, besides the options: the data, the kind of network and the machines."""
+
+    images: int
+    distinct_images: int
+    repeats: int
+    """How often the most repeated images are in the set, not counting a hundredth of it."""
+    shape: tuple[int, int, int]
+    """Of what is diffused: pixels or latents."""
+    classes: int
+    network: NetworkType
+    ranks: int
+    on_gpu: bool
+    flops: float
+    """Nominal, for all ranks together."""
+
+
+def with_network_size(config: Config, workload: Workload) -> Config:
+    def options(size: Size) -> Options:
+        shared = {name: value for name, value in size.options.items() if name in ModelConfig.model_fields}
+        own = {name: value for name, value in size.options.items() if name not in shared}
+        return {f"model.{name}": value for name, value in shared.items()} | {
+            "model.options": own | config.model.options
+        }
+
+    def is_earned(size: Size) -> bool:
+        seen = images_to_see(config.updated(options(size)), workload)
+        return workload.distinct_images >= size.distinct_images and seen >= size.images_seen
+
+    smallest, *larger = workload.network.rules.sizes(*workload.shape[1:], config.model.sizes() | config.model.options)
+    chosen = options([smallest, *filter(is_earned, larger)][-1])
+    return config.filled(chosen).updated({"model.options": chosen["model.options"]})
+
+
+def passes(config: Plan, workload: Workload) -> int:
+    """For each launch anew. A CPU gains no speed from a larger pass, and would only use more memory."""
+    model = config.model
+    if config.accumulate or workload.on_gpu or not model.widths:
+        return config.accumulate or 1
+    share, values = (
+        config.batch // workload.ranks,
+        workload.shape[1] * workload.shape[2] * model.widths[0] / (model.patch or 1) ** 2,
+    )
+    divisors = (count for count in range(1, share) if share % count == 0)
+    return next((count for count in divisors if share / count * values <= VALUES_PER_CPU_PASS), share)
+
+
+def images_to_see(config: Config, workload: Workload) -> float:
+    assert config.batch
+    if config.steps:
+        return config.steps * config.batch
+    timed = 60 * (config.minutes or 0) * workload.flops / flops_per_image(config, workload)
+    return min(timed, (config.epochs or math.inf) * workload.images)
+
+
+def steps_of_epochs(config: Config, workload: Workload) -> int | None:
+    assert config.batch
+    return math.ceil(config.epochs * workload.images / config.batch) if config.epochs else None
+
+
+def flops_per_image(config: Config, workload: Workload) -> float:
+    return workload.network.rules.flops(*workload.shape[1:], config.model.sizes() | config.model.options)
+
+
+def check_network(config: Config, network: NetworkType, stride: int) -> None:
+    """`stride` is the autoencoder's. Options that are not derived yet pass."""
+    model, options = config.model, config.model.sizes() | config.model.options
+    multiple = stride * network.rules.side_multiple(options)
+    if any(side % multiple for side in config.image_size):
+        raise UserError(
+            f"this network cannot take --size {format_size(config.image_size)}: sides must be multiples of {multiple}"
+        )
+    network.rules.check(options)
+    if model.checkpointing and not network.takes("checkpointing"):
+        raise UserError("--model.checkpointing is for the transformer; to save memory here, raise --accumulate")
+    if model.dropout == "auto" and not network.takes("dropout"):
+        raise UserError("--model.dropout auto needs a Network whose constructor takes `dropout`")

@@ -1,0 +1,162 @@
+"""A run's outside inputs: it opens them, holds them to the pins that it has, and pins them for its checkpoints."""
+
+import hashlib
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from trainer.config.flags import Options
+from trainer.config.resume import differences
+from trainer.config.run import PATH_OPTIONS, Config
+from trainer.data.sources.hub import commit_of
+from trainer.errors import UserError
+from trainer.extras import import_diffusers
+from trainer.models.codecs import Codec
+from trainer.models.registry import Constructor, NetworkType
+from trainer.planning.sizing import check_network
+from trainer.ranks import Ranks
+from trainer.runs.fine_tuning import check_binding, fine_tuning_config
+from trainer.runs.run_data import RunData, origins
+from trainer.sampling.loading import build_codec, network_type
+from trainer.storage.autoencoder import find_autoencoder
+from trainer.storage.checkpoint import Checkpoint
+from trainer.storage.choice import announce
+from trainer.storage.hub_models import fetch
+from trainer.storage.opening import open_model
+from trainer.storage.pins import Pin, Pins, at_commit
+from trainer.storage.run_folder import RunFolder
+from trainer.storage.saved_model import SavedModel
+
+
+class Inputs(NamedTuple):
+    config: Config
+    source: SavedModel | None
+    """The --init model, if the run has yet to take its weights."""
+    network: NetworkType
+    codec: Codec
+    data: RunData
+    recorded: dict[str, Any]
+    """What each checkpoint's manifest says of them."""
+
+
+def open_inputs(
+    config: Config,
+    given: Options,
+    is_new: bool,
+    checkpoint: Checkpoint | None,
+    folder: RunFolder,
+    ranks: Ranks,
+    device: torch.device,
+    constructor: Constructor | None,
+) -> Inputs:
+    source, pins, scheduler = None, {}, {}
+    autoencoder: Pin = {"normalized": True}
+    if checkpoint:
+        config = with_stored_paths(config, ranks.from_main(folder.read_config) or config)
+        config = ranks.from_main(partial(checked_places, config, given, checkpoint, folder))
+        pins, scheduler = dict(checkpoint.manifest.get("pins", {})), checkpoint.manifest.get("scheduler", {})
+        autoencoder = pins.get("autoencoder", {})
+    elif config.init:
+        source, pins["init"] = open_init(ranks, config.init)
+        autoencoder, scheduler = source.pins.get("autoencoder", {}), source.scheduler
+        if is_new:
+            settled = {"precision": config.precision, "trust_code": config.trust_code}
+            config = fine_tuning_config(given | settled, source)
+        else:
+            check_binding(config.options(), source)  # it may have changed since the first attempt
+    codec, codec_pins = pinned_codec(ranks, config, autoencoder, device)
+    network = network_type(config, constructor)
+    check_network(config, network, codec.stride)  # before the images take their time
+    data, data_pins = pinned_data(ranks, config, checkpoint, folder)
+    recorded = {"classes": data.selection.classes, "data_fingerprint": data.fingerprint, "scheduler": scheduler}
+    return Inputs(config, source, network, codec, data, recorded | {"pins": pins | codec_pins | data_pins})
+
+
+def with_stored_paths(config: Config, stored: Config) -> Config:
+    """A relative path is made absolute only while it exists. Once it is gone, it is still the one that the run has."""
+    given, before = config.options(), stored.options()
+    paths = {name: Path(given[name]).expanduser() for name in PATH_OPTIONS if isinstance(given[name], str)}
+    return config.updated({name: before[name] for name in paths if os.path.abspath(paths[name]) == before[name]})  # noqa: PTH100
+
+
+def init_pin(model: SavedModel) -> Pin:
+    """The hash is of the weights alone, so a run, its checkpoint and its export are the same model."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(model.weights.items()):
+        digest.update(name.encode())
+        digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    return {"sha256": digest.hexdigest(), "step": model.step}
+
+
+def open_init(ranks: Ranks, init: str) -> tuple[SavedModel, Pin]:
+    def opened(commit: str | None) -> tuple[SavedModel, str | None]:
+        folder, commit = fetch(init, commit)
+        return replace(open_model(str(folder)), origin=init) if commit else open_model(init), commit
+
+    commit = ranks.from_main(lambda: opened(None)[1])  # one download, and one message if it fails
+    model, _ = opened(commit)
+    announce(model)
+    return model, init_pin(model) | at_commit(commit)
+
+
+def checked_places(config: Config, given: Options, checkpoint: Checkpoint, folder: RunFolder) -> Config:
+    """Accepts another place for the source of a fine-tune or for the autoencoder only if it is the same model."""
+    stored, pins = checkpoint.config, checkpoint.manifest.get("pins", {})
+    init, autoencoder = given.get("init"), config.model.autoencoder
+    # A pinned autoencoder is compared when it is opened. Without a pin, there is only the name to go by.
+    named = {"init": init, "model.autoencoder": None if "autoencoder" in pins else autoencoder}
+    # The checkpoint has all that the source gave, so the source itself may change or go.
+    if init and init not in (stored.init, config.init) and "init" in pins and Path(init).is_dir():
+        if init_pin(open_model(init))["sha256"] != pins["init"]["sha256"]:
+            raise UserError(
+                f"{folder.path} holds another run: --init {init} is not the model that it began from. "
+                "Choose another --out, or leave --init out to continue"
+            )
+        config = config.updated({"init": init})
+    if "init" in pins and init == config.init:
+        del named["init"]
+    found = differences(stored, named, harmless=())
+    if stored.model.autoencoder and not autoencoder:
+        found.append(f"--model.autoencoder is {stored.model.autoencoder}, not None")
+    if found:
+        raise UserError(f"{folder.path} holds another run; choose another --out. There: " + "; ".join(found))
+    return config
+
+
+def pinned_codec(ranks: Ranks, config: Config, known: Pin, device: torch.device) -> tuple[Codec, Pins]:
+    if not (source := config.model.autoencoder):
+        return Codec(), {}
+    import_diffusers()  # before a download that would be of no use
+    pin = ranks.from_main(lambda: find_autoencoder(source, known)[1])
+    codecs = []
+    ranks.each(lambda: codecs.append(build_codec(source, pin, device)))  # another node may have other files there
+    return codecs[0], {"autoencoder": pin}
+
+
+def renamed_sources(config: Config, before: Config) -> set[str]:
+    earlier = origins(before)
+    return {name for name, origin in origins(config).items() if origin != earlier.get(name)}
+
+
+def pinned_data(ranks: Ranks, config: Config, checkpoint: Checkpoint | None, folder: RunFolder) -> tuple[RunData, Pins]:
+    earlier: Pins = {}
+    if checkpoint:
+        moved = renamed_sources(config, checkpoint.config)
+        earlier = {name: pin for name, pin in checkpoint.manifest.get("pins", {}).items() if name not in moved}
+        required = ranks.from_main(lambda: renamed_sources(config, folder.read_config() or config))
+        data = RunData.recalled(ranks, config, folder.images_file, earlier, required)
+        if checkpoint.manifest["data_fingerprint"] != data.fingerprint:
+            raise UserError(f"{checkpoint.path} was not trained on the images that {folder.images_file} lists")
+    else:
+        data = RunData.chosen(ranks, config)
+    pins: Pins = {"data": {"sha256": data.fingerprint}, "held_out": {"sha256": data.held_out_fingerprint}}
+    for name, origin in origins(config).items():
+        images = data.images if name == "data" else data.held_images
+        # Images can come from the cached set of another source, whose commit is not this one's.
+        commit = commit_of(images) if (origin.source or "").rstrip("/").endswith(images.source) else None
+        pins[name] |= at_commit(earlier.get(name, {}).get("commit") or commit)
+    return data, pins

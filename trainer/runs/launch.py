@@ -1,0 +1,192 @@
+"""What every rank does with a request: join the others, claim a folder, make a plan and a Trainer, and train or try."""
+
+import logging
+import signal
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+
+from trainer import hardware
+from trainer.claim import Claim
+from trainer.config.flags import Options
+from trainer.config.run import Plan
+from trainer.config.section import format_size
+from trainer.data.augmentation import AUGMENTATIONS
+from trainer.data.image_list import write_list
+from trainer.data.pictures import grid, save_picture
+from trainer.evaluation.layouts import COLUMNS
+from trainer.models.layers import ConditionEmbedding
+from trainer.models.registry import Constructor
+from trainer.planning.pacing import safe_steps
+from trainer.planning.sizing import Workload, passes
+from trainer.ranks import Ranks
+from trainer.runs.devices import build_accelerator, own_accelerate_state
+from trainer.runs.dry_run import dry_run
+from trainer.runs.fine_tuning import inherit_weights
+from trainer.runs.inputs import Inputs, open_inputs
+from trainer.runs.latents import encoded
+from trainer.runs.plan import plan_of, workload_of
+from trainer.runs.request import is_trial, settled_config, sweep_run_id
+from trainer.runs.resuming import check_same_run, is_finished, latest_checkpoint, reopen
+from trainer.runs.self_test import self_test
+from trainer.runs.trials import scratch_folder
+from trainer.sampling.loading import build_denoiser
+from trainer.storage.checkpoint import newest_good
+from trainer.storage.run_folder import RunFolder
+from trainer.training.callback import Callback
+from trainer.training.callbacks.checkpoints import Checkpoints
+from trainer.training.callbacks.copy_check import CopyCheck
+from trainer.training.callbacks.denoising_error import Evaluate
+from trainer.training.callbacks.log import Log
+from trainer.training.callbacks.pace import Pace
+from trainer.training.callbacks.previews import Preview
+from trainer.training.callbacks.profiling import Profile
+from trainer.training.callbacks.record import Record
+from trainer.training.callbacks.remeasuring import remeasure
+from trainer.training.callbacks.trackers import Tracker
+from trainer.training.objective import Denoising, Objective
+from trainer.training.stopping import StopRequest
+from trainer.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+VALUES_TO_FIT = 2**23  # enough of the data to learn its spectrum from
+
+
+def launch(
+    given: Options,
+    folder: RunFolder,
+    started: float,
+    network: Constructor | None = None,
+    objective: Objective | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> signal.Signals | None:
+    """`started` is the time that --stop.minutes counts from. Returns the signal that stopped the run, if one did."""
+    with own_accelerate_state(), ExitStack() as stack:
+        config, _ = settled_config(given, folder)
+        accelerator, precision = build_accelerator(config, "precision" in given, config.trust_code or bool(objective))
+        ranks, device, trial = Ranks(), accelerator.device, is_trial(config)
+        workplace = ranks.from_main(lambda: stack.enter_context(scratch_folder(folder))) if trial else folder
+        claim = Claim(workplace.path)
+        ranks.from_main(lambda: stack.enter_context(claim) and None)
+        # Read again: until the claim was ours, another job could still change the folder.
+        config, is_new = ranks.from_main(lambda: settled_config(given, folder))
+        config = config.updated({"precision": precision})
+        objective_name = type(objective).__name__ if objective else None
+        objective = deepcopy(objective) if trial else objective  # a trial must not train the caller's own
+        if checkpoint := ranks.from_main(lambda: latest_checkpoint(workplace)):
+            check_same_run(config, objective_name, checkpoint, folder)
+
+        with hardware.memory_advice("building the model. Lower --model.widths or --size."):
+            # A trial starts at step 0 in a scratch folder, but on the inputs of the run that it stands for.
+            begun = ranks.from_main(lambda: newest_good(folder.checkpoints)) if trial else checkpoint
+            inputs = open_inputs(config, given, is_new, begun, folder, ranks, device, network)
+            workload = workload_of(inputs, device, ranks)
+            plan = plan_of(inputs, given, is_new, checkpoint, workload)
+            if checkpoint and ranks.from_main(partial(is_finished, plan, checkpoint.step, folder)):
+                plan = plan.updated(checkpoint.config.budget)
+                if not ranks.from_main(partial(reopen, plan, checkpoint.step, folder)):
+                    return None
+            trainer = build_trainer(plan, inputs, workload, objective, accelerator, ranks, is_fresh=not checkpoint)
+
+        earlier = checkpoint.manifest if checkpoint else {} if is_new else workplace.status()
+        wandb_id = ranks.from_main(lambda: sweep_run_id() or earlier.get("wandb_id") or uuid.uuid4().hex[:12])
+        provenance = inputs.recorded | {"wandb_id": wandb_id, "objective": objective_name}
+        stop = StopRequest(plan.stop, workplace.stop_file, started)
+        checkpoints = Checkpoints(workplace, claim, stop, ranks, workload, provenance)
+        if trial:
+            try_out(trainer, checkpoints, inputs)
+            return None
+        trainer.callbacks = [*own_callbacks(trainer, checkpoints, inputs), *callbacks]
+        with trainer.memory_advice():
+            trainer.restore(checkpoint)
+        with stop:
+            trainer.train(ranks.from_main(lambda: {row["step"]: row for row in folder.metrics()}.get(trainer.step)))
+        return stop.signal
+
+
+def build_trainer(
+    plan: Plan,
+    inputs: Inputs,
+    workload: Workload,
+    objective: Objective | None,
+    accelerator: Accelerator,
+    ranks: Ranks,
+    is_fresh: bool,
+) -> Trainer:
+    data, codec, classes = inputs.data, inputs.codec, inputs.data.selection.classes
+    examples = encoded(ranks, codec, data.train, data.images, accelerator.device)
+    torch.default_generator.manual_seed(plan.seed)
+    denoiser = build_denoiser(plan, inputs.network, codec, classes)
+    if is_fresh:
+        sample = examples.spread(max(16, VALUES_TO_FIT // examples.array[0].size))
+        denoiser.process.fit(sample.clean(sample.gather()))
+    for layer in denoiser.modules():
+        if plan.diffusion.augment == "auto" and isinstance(layer, ConditionEmbedding) and layer.vectors is not None:
+            # Augmentation sets in late, when random vectors for it would upset all that the network has learned.
+            layer.vectors.data[-AUGMENTATIONS:] = 0
+    if inputs.source:
+        inherit_weights(denoiser, plan, classes, inputs.source)
+    objective = objective or Denoising(plan.diffusion.loss)
+    return Trainer(denoiser, objective, examples, plan, [], accelerator, ranks, codec, classes, passes(plan, workload))
+
+
+def own_callbacks(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) -> list[Callback]:
+    folder, workload, run_id = checkpoints.folder, checkpoints.workload, checkpoints.provenance["wandb_id"]
+    data, device = inputs.data, trainer.model.device
+    held_out = encoded(trainer.ranks, inputs.codec, data.held_out, data.held_images, device)
+    evaluate = Evaluate(folder, workload, held_out, data.held_out_fingerprint)
+    copy_check = CopyCheck(folder, data.distinct_train, data.held_out, workload, device)
+
+    def prepare_folder() -> None:
+        folder.update_status(safe_steps=safe_steps(trainer.plan, workload))
+        if trainer.step:
+            remeasure(trainer, evaluate, copy_check)
+        else:
+            write_list(folder.images_file, data.selection, data.images, data.held_images)
+            save_picture(grid(data.train.spread(32).gather().numpy(), COLUMNS), folder.picture("real"))
+
+    return [
+        Record(folder, checkpoints.claim, run_id, partial(summary, trainer, inputs), prepare_folder),
+        *(Tracker(name, folder, run_id) for name in dict.fromkeys(trainer.plan.log.trackers)),
+        checkpoints,
+        Log(),
+        Profile(folder, trainer.plan.profile),
+        evaluate,
+        copy_check,
+        Preview(folder, workload),
+        Pace(workload),
+    ]
+
+
+def try_out(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) -> None:
+    for title, value in summary(trainer, inputs).items():
+        logger.info("%-10s %s", title, value)
+    with trainer.memory_advice():
+        findings = (
+            dry_run(trainer, checkpoints, inputs.data) if trainer.plan.dry_run else self_test(trainer, checkpoints)
+        )
+    if trainer.is_main:
+        print("\n".join(f"{title:10} {finding}" for title, finding in findings.items()))
+
+
+def summary(trainer: Trainer, inputs: Inputs) -> dict[str, str]:
+    plan, data, classes = trainer.plan, inputs.data, len(trainer.model.classes)
+    source = Path(plan.data).name if plan.data else "built-in butterflies"
+    images = f"{len(data.train):,} images at {format_size(plan.size)} px, {len(data.held_out)} held out"
+    parameters = sum(parameter.numel() for parameter in trainer.denoiser.parameters())
+    budget = f"{plan.steps:,} steps" if plan.steps else f"{plan.minutes:g} minutes"
+    if plan.epochs and not plan.steps:
+        budget += f" or {plan.epochs:,g} epochs, whichever is less,"
+    return {
+        "Devices": hardware.describe(trainer.model.device, trainer.ranks.count),
+        "Precision": plan.precision,
+        "Data": f"{source}: {images}" + (f", {classes} classes" if classes else ""),
+        "Model": f"{plan.model.kind}, {parameters:,} parameters, {plan.diffusion.process} process",
+        "Training": f"{plan.recipe} recipe, {budget} at batch {plan.batch}",
+    }

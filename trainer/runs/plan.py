@@ -1,0 +1,60 @@
+"""From a request and its inputs to a plan: a new one, or the one of the run that is continued."""
+
+import logging
+
+import torch
+
+from trainer import hardware
+from trainer.config.flags import Options, validate
+from trainer.config.run import Plan
+from trainer.planning.derive import derived, with_lower_sigma_min
+from trainer.planning.length import rebudgeted
+from trainer.planning.sizing import Workload, check_network
+from trainer.ranks import Ranks
+from trainer.runs.inputs import Inputs
+from trainer.runs.request import check_batch
+from trainer.storage.checkpoint import Checkpoint
+from trainer.training.schedule import Schedule
+
+logger = logging.getLogger(__name__)
+
+
+def workload_of(inputs: Inputs, device: torch.device, ranks: Ranks) -> Workload:
+    config, data = inputs.config, inputs.data
+    return Workload(
+        images=len(data.train),
+        distinct_images=len(data.distinct_train),
+        repeats=data.repeats,
+        shape=inputs.codec.shape(config.dataset.channels, config.image_size),
+        classes=len(data.selection.classes),
+        network=inputs.network,
+        ranks=ranks.count,
+        on_gpu=device.type == "cuda",
+        flops=sum(ranks.gathered(hardware.nominal_flops(device, config.precision))),
+    )
+
+
+def plan_of(inputs: Inputs, given: Options, is_new: bool, checkpoint: Checkpoint | None, workload: Workload) -> Plan:
+    if is_new:
+        plan = derived(inputs.config.filled({"held_out": len(inputs.data.held_out)}), workload)
+    else:
+        plan = extended(validate(Plan, inputs.config.options()), given, checkpoint, workload)
+    if inputs.source:
+        plan = with_lower_sigma_min(plan, given, workload)
+    check_network(plan, inputs.network, inputs.codec.stride)
+    check_batch(plan, workload.ranks)
+    return plan
+
+
+def extended(stored: Plan, given: Options, checkpoint: Checkpoint | None, workload: Workload) -> Plan:
+    if checkpoint is None:
+        return rebudgeted(stored, given, stored, 0, 0, workload)
+    plan = rebudgeted(stored, given, checkpoint.config, checkpoint.step, Schedule.of(checkpoint).seconds, workload)
+    if plan.budget == checkpoint.config.budget:
+        return plan
+    if plan.regularize and not plan.is_steered:
+        logger.warning(
+            "This run's dropout and augmentation are fixed, so they cannot rise if it begins to memorise. "
+            "For that, pass --init with this run and a new --out, which keeps what was learned."
+        )
+    return with_lower_sigma_min(plan, given, workload)

@@ -1,0 +1,67 @@
+"""What a training command means for the folder that it names: a new run, a continued one, or a refusal."""
+
+import os
+
+from trainer.config.flags import Options
+from trainer.config.precedence import new_config, run_path
+from trainer.config.resume import PER_LAUNCH, continued, differences
+from trainer.config.run import Config
+from trainer.errors import UserError
+from trainer.storage.run_folder import RunFolder
+
+
+def is_trial(config: Config) -> bool:
+    """Whether the launch only tries the run out, in a scratch folder, and leaves nothing to continue."""
+    return config.dry_run or config.self_test
+
+
+def sweep_run_id() -> str | None:
+    """The id that `wandb agent` gave to this run of a sweep, if it started this process."""
+    return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
+
+
+def requested_folder(given: Options) -> RunFolder:
+    """The runs of a W&B sweep share one command, so each gets a folder of its own inside the one that it names."""
+    path, run_id = run_path(new_config(given)), sweep_run_id()
+    return RunFolder(path / f"sweep-{run_id}" if run_id else path)
+
+
+def settled_config(given: Options, folder: RunFolder) -> tuple[Config, bool]:
+    """The config to train with, and whether it begins a new run."""
+    folder.check_usable()
+    stored, status = folder.read_config(), folder.status()
+    has_progress = bool(status.get("saved_step")) or any(folder.checkpoints.glob("step_*"))
+    if stored and has_progress and (found := differences(stored, given)):
+        listed = "".join(f"\n  {difference}" for difference in found)
+        raise UserError(f"{folder.path} holds another run; choose another --out. There:{listed}")
+    if has_progress and not stored:
+        raise UserError(f"{folder.config_file} is missing; the `config` in any checkpoint's manifest.json is a copy")
+    # A run that never saved has nothing to lose. After a failure, leaving a bad option out must remove it too.
+    is_retried = status.get("state") == "failed" and "data" in given
+    is_changed = not stored or is_retried or bool(differences(stored, given, PER_LAUNCH))
+    is_new = is_changed and not has_progress
+    config = continued(stored, given) if stored and not is_new else new_config(given)
+    # Whoever names a network in this very command wants it imported.
+    config = config.updated({"trust_code": config.trust_code or bool(given.get("model.target"))})
+    check_batch(config, int(os.environ.get("WORLD_SIZE", 1)))
+    check_launch(config)
+    return config, is_new
+
+
+def check_batch(config: Config, ranks: int) -> None:
+    passes = config.accumulate or 1
+    if config.batch and config.batch % (parts := ranks * passes):
+        raise UserError(
+            f"--batch {config.batch} cannot be split evenly over {ranks} ranks × --accumulate {passes}; "
+            f"it must be a multiple of {parts}"
+        )
+
+
+def check_launch(config: Config) -> None:
+    if config.model.autoencoder and config.dataset.channels != 3:
+        raise UserError("an autoencoder takes colour images, so --dataset.channels must be 3")
+    if config.dry_run + config.self_test + bool(config.profile) > 1:
+        raise UserError("give only one of --dry-run, --self-test and --profile")
+    if config.cuda_graphs and (config.compile is False or (config.accumulate or 1) > 1):
+        # A graph's gradients live in its own memory, which the next pass would overwrite.
+        raise UserError("--cuda-graphs needs the compiler and --accumulate 1; pass --cuda-graphs off")

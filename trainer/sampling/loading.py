@@ -1,0 +1,106 @@
+"""From a config to a denoiser, and from a stored model to a pipeline."""
+
+import os
+
+import torch
+
+from trainer import hardware
+from trainer.config.model import DiffusionConfig
+from trainer.config.run import Config
+from trainer.diffusion.denoiser import Denoiser
+from trainer.diffusion.processes import DDPM, EDM, Process, RectifiedFlow, cosine_betas, linear_betas
+from trainer.diffusion.wiener import Wiener
+from trainer.errors import UserError
+from trainer.extras import import_diffusers
+from trainer.models.codecs import Autoencoder, Codec
+from trainer.models.registry import Constructor, NetworkType
+from trainer.sampling.pipeline import Pipeline, condition_names
+from trainer.storage.autoencoder import find_autoencoder
+from trainer.storage.choice import announce
+from trainer.storage.diffusers_format import read_autoencoder
+from trainer.storage.opening import open_model
+from trainer.storage.pins import Pin
+from trainer.storage.saved_model import SavedModel
+
+
+def build_process(options: DiffusionConfig, shape: tuple[int, int, int]) -> Process:
+    if options.process == "ddpm":
+        linear = linear_betas(options.timesteps, options.beta_first, options.beta_last)
+        return DDPM(linear if options.schedule == "linear" else cosine_betas(options.timesteps), options.prediction)
+    assert options.noise_mean is not None
+    if options.process == "wiener":
+        return Wiener(options.noise_mean, options.noise_std, shape)
+    return {"edm": EDM, "flow": RectifiedFlow}[options.process](options.noise_mean, options.noise_std)
+
+
+def network_type(config: Config, constructor: Constructor | None = None) -> NetworkType:
+    """`constructor` stands in for the code that the config names."""
+    model = config.model
+    if constructor is None:
+        return NetworkType.named(model.kind, model.target, config.trust_code)
+    if model.target is None:
+        raise UserError(f"this model has Imago's own {model.kind} network, so it takes no `network`")
+    return NetworkType(model.target, constructor)
+
+
+def build_codec(source: str | None, pin: Pin, device: torch.device) -> Codec:
+    if not source:
+        return Codec()
+    import_diffusers()  # before a download that would be of no use
+    folder, pin = find_autoencoder(source, pin)
+    return Autoencoder(read_autoencoder(folder), pin["normalized"]).to(device)
+
+
+def build_denoiser(config: Config, kind: NetworkType, codec: Codec, classes: tuple[str, ...]) -> Denoiser:
+    shape = codec.shape(config.dataset.channels, config.image_size)
+    process = build_process(config.diffusion, shape)
+    ends = {
+        "inputs": process.views * shape[0],
+        "outputs": shape[0],
+        "conditions": len(condition_names(config, classes)),
+    }
+    network = kind.build(ends, config.model.sizes() | {"dropout": config.model.dropout_at(1)}, config.model.options)
+    for parameter in network.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+    return Denoiser(network, process, hardware.DTYPES[config.precision])
+
+
+def build_pipeline(
+    model: SavedModel, device: torch.device, precision: str, trust_code: bool, network: Constructor | None = None
+) -> Pipeline:
+    config = model.config.updated({"precision": precision, "trust_code": trust_code})
+    codec = build_codec(model.autoencoder, model.pins.get("autoencoder", {}), device)
+    with torch.random.fork_rng(devices=[]):  # the caller's random numbers are not ours to use up
+        denoiser = build_denoiser(config, network_type(config, network), codec, model.classes)
+    try:
+        denoiser.load_state_dict(model.weights)
+    except RuntimeError as error:
+        raise UserError(
+            f"the weights of {model.origin} do not fit the network that its config describes: {error}"
+        ) from None
+    return Pipeline(denoiser.to(device).eval().requires_grad_(False), codec, config, model.classes, origin=model.origin)
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    newest: bool = False,
+    device: str | torch.device | None = None,
+    precision: str = "auto",
+    trust_code: bool = False,
+    network: Constructor | None = None,
+) -> Pipeline:
+    """Opens a run, a checkpoint, an export or a diffusers DDPM pipeline, by folder or Hub id, ready to `sample`.
+
+    Of a run, it takes the newest checkpoint that does not copy its training images, and names it in the result's
+    `origin`. `newest` takes the very newest, and `best` the one of lowest held-out error. `trust_code` allows
+    importing a network that the model names; `network` gives its class instead.
+    """
+    device = torch.device(device or hardware.default_device())
+    if device.type == "cpu":
+        hardware.keep_freed_memory()
+    model = open_model(os.fspath(source), best, newest)
+    announce(model)
+    return build_pipeline(model, device, hardware.resolved_precision(precision, device), trust_code, network)

@@ -1,0 +1,186 @@
+"""A denoiser with all that it needs to give images. Previews, commands and the Python API all sample through this."""
+
+import io
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL.Image import Image, Resampling
+from torch import Tensor
+
+from trainer.config.flags import validate
+from trainer.config.model import SamplingConfig
+from trainer.config.run import Config
+from trainer.data.augmentation import AUGMENTATIONS
+from trainer.data.batches import to_pixels
+from trainer.data.order import Purpose, generator
+from trainer.data.pictures import grid, to_pil
+from trainer.diffusion.denoiser import Denoiser
+from trainer.diffusion.guidance import guided_estimate
+from trainer.diffusion.samplers import SAMPLERS
+from trainer.errors import NonFiniteSamplesError, UserError
+from trainer.models.codecs import Codec
+
+SHOWN_SIDE = 96
+# A CPU is fastest while its activations fit in cache; a GPU wants far more at once.
+PIXELS_PER_BATCH = {"cpu": 2**15, "cuda": 2**20}
+Labels = str | int | Sequence[str | int] | None
+
+
+class Samples(list[Image]):
+    """A list of images that shows itself in a notebook, as a grid."""
+
+    def grid(self, columns: int = 8) -> Image:
+        return grid(np.stack([np.atleast_3d(np.asarray(image)) for image in self]), columns)
+
+    def _repr_png_(self) -> bytes | None:
+        if not self:
+            return None
+        picture, file = self.grid(), io.BytesIO()
+        zoom = max(1, SHOWN_SIDE // max(self[0].size))
+        picture.resize((zoom * picture.width, zoom * picture.height), Resampling.NEAREST).save(file, "png")
+        return file.getvalue()
+
+
+def listed_labels(label: Labels) -> list[str]:
+    """A class that is a number has its digits for a name."""
+    return [str(each) for each in np.atleast_1d(np.asarray(label)).tolist()]
+
+
+def condition_names(config: Config, classes: Sequence[str]) -> list[str | int]:
+    """What each entry of the network's condition stands for: a class, or an augmentation."""
+    return [*classes, *range(AUGMENTATIONS if config.diffusion.augment else 0)]
+
+
+def condition_of(config: Config, classes: Sequence[str], labels: Tensor, augmentation: Tensor | None = None) -> Tensor:
+    one_hot = (labels[:, None] == torch.arange(len(classes), device=labels.device)).float()
+    if not config.diffusion.augment:
+        return one_hot
+    return F.pad(one_hot, (0, AUGMENTATIONS)) if augmentation is None else torch.cat([one_hot, augmentation], dim=1)
+
+
+@dataclass
+class Pipeline:
+    denoiser: Denoiser
+    codec: Codec
+    config: Config
+    classes: tuple[str, ...]
+    label_cycle: Sequence[int] = ()
+    """The labels that samples take in turn when none is asked for; by default each class once."""
+    origin: str | None = None
+    """The checkpoint or export that it was loaded from."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.denoiser.parameters()).device
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of what is diffused: pixels or latents."""
+        return self.codec.shape(self.config.dataset.channels, self.config.image_size)
+
+    @property
+    def batch_size(self) -> int:
+        return max(1, PIXELS_PER_BATCH.get(self.device.type, 2**17) // (self.shape[1] * self.shape[2]))
+
+    def sample(
+        self,
+        count: int | None = None,
+        seed: int = 0,
+        label: Labels = None,
+        noise: Tensor | None = None,
+        **sampling: Any,
+    ) -> Samples:
+        """Draws images: `count` of them, or one for each label of a list, or for each row of `noise`, or else one.
+
+        A model with classes draws each in turn, unless `label` names one, or is a list to take in turn.
+        `noise` is (count, *model.shape), standard normal, and replaces the starting noise of `seed`.
+        `sampler`, `steps`, `sigma_min` and `guidance` override the model's own settings.
+        """
+        if count is None:
+            count = len(noise) if noise is not None else len(listed_labels(label))
+        return Samples(map(to_pil, self.pixels(range(count), seed, label, noise=noise, **sampling)))
+
+    def pixels(self, indices: Sequence[int], seed: int = 0, label: Labels = None, **sampling: Any) -> np.ndarray:
+        """The samples with these indices, as (N, H, W, C) bytes."""
+        none = np.empty((0, *self.config.image_size, self.config.dataset.channels), dtype=np.uint8)
+        return np.concatenate([none, *self.batches(indices, seed, label, **sampling)])
+
+    def batches(
+        self,
+        indices: Sequence[int],
+        seed: int,
+        label: Labels = None,
+        batch: int | None = None,
+        noise: Tensor | None = None,
+        **sampling: Any,
+    ) -> Iterator[np.ndarray]:
+        if noise is not None and tuple(noise.shape) != (shape := (len(indices), *self.shape)):
+            raise UserError(f"`noise` must have the shape {shape}, not {tuple(noise.shape)}")
+        batch = batch or self.batch_size
+        for part in (slice(start, start + batch) for start in range(0, len(indices), batch)):
+            states = self.states(indices[part], seed, label, None if noise is None else noise[part], **sampling)
+            yield self.decoded(deque(states, maxlen=1).pop())
+
+    @torch.no_grad()
+    def states(
+        self, indices: Sequence[int], seed: int, label: Labels = None, noise: Tensor | None = None, **sampling: Any
+    ) -> Iterator[Tensor]:
+        """One batch at the start and after every denoising step, scaled to about the range of clean data.
+
+        Each sample has a generator of its own, so its noise does not depend on the others.
+        """
+        settings = self.settings(sampling)
+        generators = [generator(seed, Purpose.SAMPLE, index) for index in indices]
+        cycle = self.label_indices(label)
+        labels = torch.tensor([cycle[index % len(cycle)] for index in indices], device=self.device)
+        condition = condition_of(self.config, self.classes, labels)
+        guidance = settings.guidance if self.classes and self.config.diffusion.label_dropout else 1
+
+        def fresh_noise() -> Tensor:
+            drawn = np.stack([each.standard_normal(self.shape, dtype=np.float32) for each in generators])
+            return torch.from_numpy(drawn).to(self.device)
+
+        def denoise(x: Tensor, sigma: float) -> Tensor:
+            estimate = guided_estimate(self.denoiser, x, sigma, condition, guidance)
+            return self.codec.limit(estimate.nan_to_num(torch.nan, torch.nan, torch.nan))  # a clamp would hide ±inf
+
+        sigmas = self.denoiser.process.sampling_sigmas(settings.steps, settings.sigma_min)
+        start = fresh_noise() if noise is None else torch.as_tensor(noise).to(self.device, torch.float32)
+        x = self.denoiser.process.pure_noise(start, start.new_tensor(sigmas[0]))
+        for state, sigma in zip(
+            chain([x], SAMPLERS[settings.sampler](denoise, x, sigmas, fresh_noise)), sigmas, strict=True
+        ):
+            yield state / (1 + sigma**2) ** 0.5
+
+    @torch.no_grad()
+    def decoded(self, state: Tensor) -> np.ndarray:
+        images = self.codec.decode(state)
+        if not images.isfinite().all():
+            raise NonFiniteSamplesError("the model gives non-finite samples; its training has probably diverged")
+        return to_pixels(images)
+
+    def trajectory(
+        self, indices: Sequence[int], seed: int, frames: int, last: int | None = None, **options: Any
+    ) -> np.ndarray:
+        """(frames, N, H, W, C): evenly spaced moments of the last so many denoising steps, or of all."""
+        states = deque((state.cpu() for state in self.states(indices, seed, **options)), last and last + 1)
+        chosen = np.linspace(len(states) - 1, 0, min(frames, len(states))).round().astype(int)[::-1]
+        return np.stack([self.decoded(states[moment].to(self.device)) for moment in chosen])
+
+    def settings(self, overrides: dict[str, Any]) -> SamplingConfig:
+        return validate(SamplingConfig, self.config.sampling.model_dump() | overrides)
+
+    def label_indices(self, label: Labels) -> Sequence[int]:
+        """The classes that samples take in turn."""
+        if label is None or not (names := listed_labels(label)):
+            return self.label_cycle or range(len(self.classes)) or [-1]
+        if unknown := [name for name in names if name not in self.classes]:
+            known = f"its classes are {', '.join(map(repr, self.classes))}" if self.classes else "it has no classes"
+            raise UserError(f"the model has no class {unknown[0]!r}; {known}")
+        return [self.classes.index(name) for name in names]

@@ -1,0 +1,1 @@
+"""A run's figures and pictures in Weights & Biases."""

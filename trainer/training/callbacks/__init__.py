@@ -1,0 +1,1 @@
+"""Imago's own callbacks: all that a run does besides taking steps."""

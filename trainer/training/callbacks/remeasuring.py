@@ -1,0 +1,38 @@
+"""Measures a run's kept checkpoints again when the options have changed, so that they can still be chosen among."""
+
+import logging
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import asdict
+
+from trainer.storage.checkpoint import Checkpoint, DamagedError, published
+from trainer.storage.copy_history import sampling_name
+from trainer.training.callbacks.copy_check import CopyCheck
+from trainer.training.callbacks.denoising_error import Evaluate
+from trainer.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def remeasure(trainer: Trainer, evaluate: Evaluate, copy_check: CopyCheck) -> None:
+    folder, basis, sampling = evaluate.folder, evaluate.basis(trainer), sampling_name(trainer.plan.sampling)
+    rows, paths = folder.metrics(), published(folder.checkpoints)
+    modules = {"model.": trainer.denoiser, "ema.": trainer.model.denoiser}
+    for row in (row for row in rows if row["step"] in paths):
+        has_old_errors = trainer.plan.eval.count and "train_error" in row and row.get("basis") != basis
+        has_old_samples = row.get("sampling", sampling) != sampling
+        if not (has_old_errors or has_old_samples):
+            continue
+        logger.info("Measuring step %d again, with this launch's options and images.", row["step"])
+        current = {prefix: deepcopy(module.state_dict()) for prefix, module in modules.items()}
+        with suppress(DamagedError):
+            checkpoint = Checkpoint.verified(paths[row["step"]])
+            for prefix, module in modules.items():
+                module.load_state_dict(checkpoint.tensors(prefix))
+            if has_old_errors:
+                row |= evaluate.measure(trainer)
+            if has_old_samples and (records := copy_check.measure(trainer, row["step"], row["copy_samples"])):
+                row |= asdict(records[-1])
+            folder.write_metrics(rows)
+        for prefix, module in modules.items():
+            module.load_state_dict(current[prefix])

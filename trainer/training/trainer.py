@@ -1,0 +1,213 @@
+"""The training loop, and its step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from trainer import hardware
+from trainer.config.run import Plan
+from trainer.data.augmentation import augmented, whole_shifts
+from trainer.data.batches import Draws, Examples, Stream
+from trainer.data.order import Purpose, derived_seed
+from trainer.diffusion.denoiser import Denoiser
+from trainer.errors import DivergedError, StoppedError
+from trainer.models.codecs import Codec
+from trainer.ranks import Ranks
+from trainer.sampling.pipeline import Pipeline, condition_of
+from trainer.storage.checkpoint import Checkpoint
+from trainer.storage.run_folder import Row
+from trainer.training.callback import Callback, checked_figures, named_callbacks, stored_state
+from trainer.training.clock import UNTIMED_STEPS, Clock
+from trainer.training.dropout import set_dropout_rate
+from trainer.training.learner import Learner, Pass
+from trainer.training.losses import MOST_BAD_STEPS, Losses
+from trainer.training.objective import Batch, Denoising, Objective
+from trainer.training.schedule import Schedule
+
+
+class Trainer:
+    """Trains a denoiser towards an objective. Saving, logging and all else between the steps is a callback's work."""
+
+    def __init__(
+        self,
+        denoiser: Denoiser,
+        objective: Objective,
+        examples: Examples,
+        plan: Plan,
+        callbacks: Sequence[Callback],
+        accelerator: Accelerator,
+        ranks: Ranks,
+        codec: Codec,
+        classes: tuple[str, ...] = (),
+        passes: int = 1,
+    ) -> None:
+        self.denoiser, self.objective, self.examples, self.plan = denoiser, objective, examples, plan
+        self.callbacks, self.accelerator, self.ranks, self.passes = callbacks, accelerator, ranks, passes
+        self.learner = Learner(denoiser, objective, plan, accelerator)
+        self.model = Pipeline(self.learner.average.ema_model, codec, plan, classes)
+        """Samples from the averaged weights."""
+        self.step = self.first_step = 0
+        self.losses, self.schedule, self.clock = Losses(), Schedule(), Clock()
+        self.is_stepping = False
+        self.stop_reason: str | None = None
+        self.states_before: dict[int, Any] = {}
+        """Of the callbacks that have run at this step, by their `id`."""
+        self.regularize(0.0)
+
+    @property
+    def is_main(self) -> bool:
+        return self.ranks.is_main
+
+    @property
+    def is_finished(self) -> bool:
+        return self.plan.steps is not None and self.step >= self.plan.steps
+
+    def train(self, recorded: Row | None = None) -> None:
+        """`recorded` is the row of a restored checkpoint's step, if its callbacks had all run."""
+        with ExitStack() as stack:
+            for callback in self.callbacks:
+                stack.enter_context(callback.running(self))
+            stack.enter_context(self.memory_advice())
+            try:
+                if self.step and not self.stop_reason:
+                    self.run_callbacks(recorded)
+                    self.stop_reason = None  # or a callback that stopped the run at this step would do so for ever
+                batches = self.batches()
+                while not (self.is_finished or self.stop_reason):
+                    with self.clock.timing("data"):
+                        draws = next(batches)
+                    with self.clock.timing("steps"):
+                        self.advance(draws)
+                    self.schedule.spend(self.clock.lap(), is_counted=self.step > self.first_step + UNTIMED_STEPS)
+                    if self.is_finished or self.step % MOST_BAD_STEPS == 0:
+                        self.losses.read(self.ranks)
+                    self.check_divergence(self.is_finished)
+                    self.run_callbacks()
+            except (StoppedError, KeyboardInterrupt) as stopped:
+                self.stop_reason, self.is_stepping = str(stopped) or "an interrupt", False
+
+    def run_callbacks(self, recorded: Row | None = None) -> None:
+        """With a `recorded` row, this only brings the callbacks that have a state up to date."""
+        row: Row = {}
+        callbacks = [callback for callback in self.callbacks if callback.has_state] if recorded else self.callbacks
+        for callback in callbacks:
+            if callback.is_due(self):
+                self.states_before[id(callback)] = stored_state(callback)
+                if not callback.is_built_in:
+                    self.seed_torch(Purpose.CALLBACKS)
+                with self.clock.timing(type(callback).__name__.lower()):
+                    row |= checked_figures(callback, callback.run(self))
+        if row := recorded or (row and {"step": self.step} | row):
+            with self.clock.timing("log"):
+                for callback in callbacks:
+                    self.states_before.setdefault(id(callback), stored_state(callback))
+                    callback.on_row(self, row)
+
+    def seed_torch(self, purpose: Purpose) -> None:
+        """For whatever randomness someone else's code has."""
+        seed = derived_seed(self.plan.seed, purpose, self.step, self.ranks.index)
+        torch.default_generator.manual_seed(seed)
+        hardware.global_generator(self.accelerator.device).manual_seed(seed)
+
+    def batches(self) -> Iterator[Draws]:
+        plan = self.plan
+        stream = Stream(self.examples, plan.batch, plan.seed, plan.dataset.flip, plan.diffusion.label_dropout)
+        return iter(self.accelerator.prepare(stream.loader(self.step)))
+
+    def advance(self, draws: Draws) -> None:
+        if self.plan.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        self.is_stepping = True
+        figures = self.learner.update(self.passes_of(draws), self.learning_rate(self.step))
+        if self.step % self.plan.log.every == 0:
+            self.losses.window = {}
+        if figures:
+            self.losses.add(figures, watched="loss" if type(self.objective) is Denoising else "denoising")
+        else:
+            self.losses.skip()
+        self.step, self.states_before, self.is_stepping = self.step + 1, {}, False
+
+    def passes_of(self, draws: Draws) -> list[Pass]:
+        """This rank's share of the step's batch, in as many parts as it takes passes."""
+        plan, augmentation = self.plan, None
+        clean = self.examples.clean(draws.columns["image"], draws.flip)
+        if chance := plan.diffusion.augment_at(self.regularization):
+            augmentation = draws.augmentation(chance)
+            if plan.model.autoencoder and plan.diffusion.augment == "auto":
+                augmentation = whole_shifts(augmentation, *clean.shape[2:])
+            clean = augmented(clean, augmentation)
+        labels = draws.columns["label"].masked_fill(draws.hides_label, -1)
+        condition = condition_of(plan, self.model.classes, labels, augmentation)
+        # Every rank draws the whole batch's noise, which costs less than a generator per image would.
+        hardware.global_generator(clean.device).manual_seed(derived_seed(plan.seed, Purpose.NOISE, self.step))
+        noise = torch.randn(plan.batch, *clean.shape[1:], device=clean.device).chunk(self.ranks.count)[self.ranks.index]
+        self.seed_torch(Purpose.GLOBAL)
+
+        def one_pass(part: slice) -> Pass:
+            columns = {name: column[part] for name, column in draws.columns.items()}
+            batch = Batch(clean[part], noise[part], draws.quantile[part], condition[part], columns, self.step)
+            return batch, draws.dropout_key[part]
+
+        size = len(clean) // self.passes
+        return [one_pass(slice(start, start + size)) for start in range(0, len(clean), size)]
+
+    def learning_rate(self, step: int) -> float:
+        return self.plan.optimizer.lr * self.schedule.factor(self.plan, step)
+
+    def check_divergence(self, is_last: bool) -> None:
+        if divergence := self.losses.divergence(self.step, is_last, may_skip=bool(self.accelerator.scaler)):
+            raise DivergedError(f"training diverged: {divergence}")
+
+    def stop(self, reason: str = "a callback") -> None:
+        """Saves and ends this launch after this step's callbacks. Call it on all ranks."""
+        self.stop_reason = None if self.is_finished else reason
+
+    def end_at(self, steps: int) -> None:
+        before, self.plan = self.plan, self.plan.updated({"steps": steps})
+        self.schedule.move_end(before, self.plan, self.step)
+
+    def regularize(self, strength: float) -> None:
+        """From 0 to 1, for whichever of dropout and augmentation is `auto`."""
+        self.regularization = strength
+        if self.plan.model.dropout == "auto":
+            set_dropout_rate(self.denoiser, self.plan.model.dropout_at(strength))
+
+    def memory_advice(self) -> AbstractContextManager[None]:
+        return hardware.memory_advice(
+            f"training at --batch {self.plan.batch}. Lower --batch, or keep it and pass "
+            f"--accumulate {2 * self.passes}, which trains the same model in smaller passes."
+        )
+
+    def counters(self) -> dict[str, Any]:
+        """All that a checkpoint holds besides tensors. Callbacks are as they were before they ran at this step."""
+        scaler, named = self.accelerator.scaler, named_callbacks(self.callbacks)
+        states = {name: self.states_before.get(id(each), stored_state(each)) for name, each in named.items()}
+        return {
+            "losses": self.losses.stored(),
+            "schedule": self.schedule.stored(),
+            "regularization": self.regularization,
+            "loss_scaler": scaler.state_dict() if scaler else None,
+            "callbacks": {name: state for name, state in states.items() if state},
+        }
+
+    def restore(self, checkpoint: Checkpoint | None) -> None:
+        """To the checkpoint's step, if there is one."""
+        if self.ranks.count > 2:
+            # DDP regroups its gradients after the first pass, which changes the order in which three or more ranks
+            # add them. With that pass spent here, a resumed run adds as the uninterrupted one did.
+            self.learner.accumulate_gradients(self.passes_of(next(self.batches())))
+            self.learner.optimizer.zero_grad()
+        if checkpoint is None:
+            return
+        counters = checkpoint.manifest["counters"]
+        self.step = self.first_step = checkpoint.step
+        self.losses, self.schedule = Losses.of(counters), Schedule.of(checkpoint)
+        self.schedule.change_budget(checkpoint.config, self.plan, self.step)
+        self.regularize(counters.get("regularization", 0.0))
+        self.learner.load(checkpoint, updates=self.step - self.losses.skipped)
+        for name, callback in named_callbacks(self.callbacks).items():
+            if state := counters.get("callbacks", {}).get(name):
+                callback.load_state_dict(state)
