@@ -89,6 +89,16 @@ def test_only_a_large_repetitive_set_is_allowed_more_copies(count, allowance):
     assert (search.false_alarm_rate, search.allowance) == pytest.approx((0.2, allowance), abs=0.03)
 
 
+def test_densely_lying_images_are_allowed_their_twins_but_second_saves_are_not():
+    random, (y, x) = np.random.default_rng(0), np.mgrid[:16, :16]
+    down, across, radius = random.uniform((5, 5, 3), (11, 11, 5), (2500, 3)).T[:, :, None, None]
+    discs = (255 * np.clip(1 + radius - np.hypot(y - down, x - across), 0, 1)).astype(np.uint8)[..., None]
+    search = CopySearch(examples(discs[:1500]), examples(discs[:0]))
+    assert search.allowance == pytest.approx(search.find(discs[1500:]).rate, abs=0.06) and search.allowance > 0.1
+    photos = random.integers(20, 236, (600, 8, 8, 3), dtype=np.uint8)
+    assert CopySearch(examples(np.concatenate([photos, photos + 2])), examples(photos[:0])).allowance == 0
+
+
 def test_a_set_too_large_for_memory_gives_the_same_scores(monkeypatch):
     pixels = np.random.default_rng(0).integers(0, 256, (50, 40, 40, 3), dtype=np.uint8)
     held = CopySearch(examples(pixels[:40]), examples(pixels[:0])).find(pixels[35:])

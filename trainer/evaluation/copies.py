@@ -22,6 +22,7 @@ THRESHOLD_SHARE = 0.5
 """A copy scores below this share of the unseen images' median."""
 MOST_IMAGES_IN_MEMORY = 50_000
 FEWEST_FOR_ALLOWANCE, LEAST_ALLOWANCE = 1000, 0.01
+SECOND_SAVE_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,15 @@ class CopySearch:
         parts = [shrunk(each.spread(CALIBRATION_IMAGES), SIDE).array for each in (self.training, held_out) if len(each)]
         unseen = np.concatenate(parts)
         distances, _ = nearest(unlabelled(unseen), self.searched, MOST_TWINS + RIVALS, SIDE, device)
-        normal = scores_of(distances, skipped=(distances <= self.twin).sum(1, keepdim=True))
-        self.normal = normal[normal.isfinite() & ~self.is_blank(unseen)]
+        twins, has_content = (distances <= self.twin).sum(1, keepdim=True), ~self.is_blank(unseen)
+        normal = scores_of(distances, skipped=twins)
+        self.normal = normal[normal.isfinite() & has_content]
+        # Simple images, such as drawn shapes, can lie so densely that any new one has a twin. A second save differs:
+        # it is far nearer than the first image that is no twin.
+        last = distances.shape[1] - 1
+        other, beyond = distances[:, min(1, last)], distances.gather(1, twins.clamp(max=last))[:, 0]
+        is_crowded = (other <= self.twin) & (other > SECOND_SAVE_SHARE * beyond) & has_content
+        self.crowded_share = is_crowded[: len(parts[0])].double().mean().item()
 
     @property
     def can_judge(self) -> bool:
@@ -78,7 +86,7 @@ class CopySearch:
     @property
     def allowance(self) -> float:
         """The share of copies that a perfect model would have. A small set says nothing of it."""
-        rate = self.false_alarm_rate
+        rate = self.false_alarm_rate + self.crowded_share
         return rate if len(self.training) >= FEWEST_FOR_ALLOWANCE and rate >= LEAST_ALLOWANCE else 0.0
 
     def is_blank(self, pixels: np.ndarray) -> Tensor:
