@@ -22,8 +22,8 @@ from trainer.errors import UserError
 from trainer.models.registry import Constructor
 from trainer.progress import logging_to_console
 from trainer.ranks import disband
-from trainer.runs.launch import launch
-from trainer.runs.request import is_trial, requested_folder, settled_config
+from trainer.run.launch import launch
+from trainer.run.request import is_trial, requested_folder, settled_config
 from trainer.sampling.loading import load
 from trainer.sampling.pipeline import Pipeline
 from trainer.training.callback import Callback

@@ -22,7 +22,7 @@ from tests.support.runs import (
     train,
 )
 from trainer.ranks import Ranks
-from trainer.runs.run_data import RunData
+from trainer.run.run_data import RunData
 from trainer.storage.run_folder import RunFolder
 
 

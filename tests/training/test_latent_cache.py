@@ -4,7 +4,7 @@ import diffusers
 import numpy as np
 
 from tests.support.runs import losses, train
-from trainer.runs import latents
+from trainer.run import latents
 
 
 def test_of_two_jobs_that_encode_together_the_slower_uses_the_file_of_the_quicker(shapes, tmp_path, monkeypatch):

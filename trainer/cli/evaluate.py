@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from trainer import hardware
     from trainer.ranks import Ranks, disband
-    from trainer.runs.evaluation import Request, comparison_of_images, comparison_of_model, evaluate
+    from trainer.run.evaluation import Request, comparison_of_images, comparison_of_model, evaluate
     from trainer.storage.opening import holds_images
 
     device = PartialState(cpu=hardware.default_device().type == "cpu").device

@@ -5,7 +5,7 @@ import json
 
 from trainer.cli import train
 from trainer.config.precedence import new_config
-from trainer.runs.request import is_trial
+from trainer.run.request import is_trial
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

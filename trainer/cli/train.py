@@ -12,7 +12,7 @@ from trainer.config.flags import Options, add_flags, given_flags
 from trainer.config.precedence import given_options
 from trainer.config.run import Config
 from trainer.launcher import launcher
-from trainer.runs.request import is_trial, requested_folder, settled_config
+from trainer.run.request import is_trial, requested_folder, settled_config
 from trainer.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("compiled")))
 
     from trainer.ranks import disband
-    from trainer.runs.launch import launch
+    from trainer.run.launch import launch
 
     launch(given, folder, started=(launcher() or psutil.Process()).create_time())
     disband()

@@ -9,7 +9,7 @@ from trainer.storage.run_folder import Row, RunFolder
 
 COPY_LIMIT = 0.02
 SAFE_PASSES = 64
-"""Over an image. In every run that we have measured, the first copies took at least twice as many."""
+"""Over an image. In the runs of docs/copying.md, reaching the limit took over twice as many."""
 CONFIDENCE_Z = 1.96
 
 

@@ -26,16 +26,16 @@ from trainer.models.registry import Constructor
 from trainer.planning.pacing import safe_steps
 from trainer.planning.sizing import Workload, passes
 from trainer.ranks import Ranks
-from trainer.runs.devices import build_accelerator, own_accelerate_state
-from trainer.runs.dry_run import dry_run
-from trainer.runs.fine_tuning import inherit_weights
-from trainer.runs.inputs import Inputs, open_inputs
-from trainer.runs.latents import encoded
-from trainer.runs.plan import plan_of, workload_of
-from trainer.runs.request import is_trial, settled_config, sweep_run_id
-from trainer.runs.resuming import check_same_run, is_finished, latest_checkpoint, reopen
-from trainer.runs.self_test import self_test
-from trainer.runs.trials import scratch_folder
+from trainer.run.devices import build_accelerator, own_accelerate_state
+from trainer.run.dry_run import dry_run
+from trainer.run.fine_tuning import inherit_weights
+from trainer.run.inputs import Inputs, open_inputs
+from trainer.run.latents import encoded
+from trainer.run.plan import plan_of, workload_of
+from trainer.run.request import is_trial, settled_config, sweep_run_id
+from trainer.run.resuming import check_same_run, is_finished, latest_checkpoint, reopen
+from trainer.run.self_test import self_test
+from trainer.run.trials import scratch_folder
 from trainer.sampling.loading import build_denoiser
 from trainer.storage.checkpoint import newest_good
 from trainer.storage.run_folder import RunFolder

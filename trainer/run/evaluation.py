@@ -21,7 +21,7 @@ from trainer.evaluation.copies import CopySearch
 from trainer.evaluation.features import FEATURE_NETWORKS
 from trainer.evaluation.scoring import MOST_BY_DEFAULT, default_count, in_shares, score, shuffled_rows
 from trainer.ranks import Ranks
-from trainer.runs.run_data import RunData, prepared
+from trainer.run.run_data import RunData, prepared
 from trainer.sampling.pipeline import Pipeline
 from trainer.storage.saved_model import SavedModel
 

@@ -11,8 +11,8 @@ from trainer.planning.derive import derived, with_lower_sigma_min
 from trainer.planning.length import rebudgeted
 from trainer.planning.sizing import Workload, check_network
 from trainer.ranks import Ranks
-from trainer.runs.inputs import Inputs
-from trainer.runs.request import check_batch
+from trainer.run.inputs import Inputs
+from trainer.run.request import check_batch
 from trainer.storage.checkpoint import Checkpoint
 from trainer.training.schedule import Schedule
 

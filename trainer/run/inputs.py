@@ -19,8 +19,8 @@ from trainer.models.codecs import Codec
 from trainer.models.registry import Constructor, NetworkType
 from trainer.planning.sizing import check_network
 from trainer.ranks import Ranks
-from trainer.runs.fine_tuning import check_binding, fine_tuning_config
-from trainer.runs.run_data import RunData, origins
+from trainer.run.fine_tuning import check_binding, fine_tuning_config
+from trainer.run.run_data import RunData, origins
 from trainer.sampling.loading import build_codec, network_type
 from trainer.storage.autoencoder import find_autoencoder
 from trainer.storage.checkpoint import Checkpoint

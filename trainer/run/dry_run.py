@@ -6,8 +6,8 @@ import time
 from trainer import hardware
 from trainer.config.run import Plan
 from trainer.planning.pacing import CHECK_SAMPLES, FINAL_COUNTS, review_steps, steps_in_time, with_intervals
-from trainer.runs.run_data import RunData
-from trainer.runs.trials import saved, speed, timed_steps
+from trainer.run.run_data import RunData
+from trainer.run.trials import saved, speed, timed_steps
 from trainer.sampling.pipeline import Pipeline
 from trainer.text import counted, format_bytes
 from trainer.training.callbacks.checkpoints import Checkpoints

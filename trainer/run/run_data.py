@@ -18,7 +18,7 @@ from trainer.data.prepare import prepare
 from trainer.data.selection import Part, Selection, fingerprint_of, select
 from trainer.errors import UserError
 from trainer.ranks import Ranks
-from trainer.runs.recall import Origin, recall
+from trainer.run.recall import Origin, recall
 from trainer.storage.pins import Pins
 
 logger = logging.getLogger(__name__)

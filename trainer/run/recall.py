@@ -19,7 +19,7 @@ from trainer.data.prepare import prepare
 from trainer.data.recovery import Supply, assembled, cached_sets, edited_files, is_supplied, sets_holding
 from trainer.errors import UserError
 from trainer.ranks import Ranks
-from trainer.runs.exchange import exchange
+from trainer.run.exchange import exchange
 
 logger = logging.getLogger(__name__)
 

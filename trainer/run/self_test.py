@@ -5,7 +5,7 @@ import xxhash
 from torch import Tensor
 
 from trainer.errors import UserError
-from trainer.runs.trials import saved, seconds_per_step, speed, timed_steps
+from trainer.run.trials import saved, seconds_per_step, speed, timed_steps
 from trainer.text import counted, format_bytes
 from trainer.training.callbacks.checkpoints import Checkpoints
 from trainer.training.trainer import Trainer
