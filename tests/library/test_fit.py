@@ -34,6 +34,7 @@ from tests.support.runs import (
     status,
 )
 from trainer.storage.checkpoint import newest_good
+from trainer.storage.run_folder import RunFolder
 
 # The options of the `trained` run.
 TINY = {
@@ -347,3 +348,10 @@ def test_a_dry_run_leaves_the_callers_objective_untrained(shapes, tmp_path):
     objective = seeded(LearnedWeighting)
     assert fit(shapes, tmp_path / "run", objective=objective, dry_run=True) is None
     torch.testing.assert_close(objective.state_dict(), seeded(LearnedWeighting).state_dict(), rtol=0, atol=0)
+
+
+def test_a_half_edited_config_does_not_end_a_live_run(shapes, tmp_path):
+    edit = At(2, lambda _: (tmp_path / "run/config.yaml").write_text("steps: ["))
+    mend = At(11, lambda run: RunFolder(tmp_path / "run").write_config(run.plan))
+    fit(shapes, tmp_path / "run", callbacks=[edit, mend])
+    assert saved_steps(tmp_path / "run") == [4, 8, 12]

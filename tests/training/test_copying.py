@@ -45,6 +45,10 @@ def evaluated(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
+def history_of(run):
+    return CopyHistory.of(RunFolder(run), RunFolder(run).read_config().sampling)
+
+
 def strengths(run):
     return {row["step"]: row["regularization"] for row in metrics(run) if "regularization" in row}
 
@@ -105,14 +109,14 @@ def test_one_much_repeated_image_is_not_handed_out_in_copies(tmp_path, capsys):
         Image.fromarray(image).save(data / f"{index}.png")
     run = memorise(data, tmp_path / "run", "--steps", 200, *UNPROTECTED)  # 27 passes over the others
     assert evaluated(capsys, run, "--newest")["copy_rate"] > 0.02
-    assert not CopyHistory.of(RunFolder(run)).is_cleared(200)
+    assert not history_of(run).is_cleared(200)
 
 
 def test_other_sampling_options_have_the_checkpoints_measured_again(few, tmp_path, capsys):
     run = memorise(few, tmp_path / "run", "--steps", 300, *UNPROTECTED, "--sampling.steps", 1)
-    assert CopyHistory.of(RunFolder(run)).is_cleared(300)
+    assert history_of(run).is_cleared(300)
     imago("train", "--out", run, "--sampling.steps", 6)
-    history = CopyHistory.of(RunFolder(run))
+    history = history_of(run)
     assert not history.is_cleared(256) and history.records[256].copy_rate > 0.02
 
 

@@ -45,7 +45,7 @@ def without_retired(nested: dict[str, Any]) -> dict[str, Any]:
 class Config(Section):
     recipe: str = "default"
     """Named set of options to start from: default, blog, diffusers, latent, dit-s or dit-b."""
-    data: Annotated[Annotated[Annotated[str, Field(min_length=1)] | None, Mark.LOCATES], Mark.PATH] = None
+    data: Annotated[Annotated[str, Field(min_length=1)] | None, Mark.LOCATES, Mark.PATH] = None
     """A folder, zip, Parquet, WebDataset or Hub data set. Without it, butterflies drawn by code."""
     held_out: Annotated[Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")] | None, Mark.PATH] = None
     """How many images to keep out of training, or a source of other images, for measuring the model."""

@@ -26,9 +26,10 @@ def best_checkpoint(run: RunFolder) -> Checkpoint:
 
 def default_checkpoint(run: RunFolder) -> Checkpoint:
     """The newest that does not copy. Without --regularize, simply the newest."""
-    newest, history = newest_checkpoint(run), CopyHistory.of(run)
+    newest = newest_checkpoint(run)
+    config, history = newest.config, CopyHistory.of(run, newest.config.sampling)
     paths = {step: path for step, path in published(run.checkpoints).items() if step <= newest.step}
-    while newest.config.regularize and (step := history.choice(paths)) and step != newest.step:
+    while config.regularize and (step := history.choice(paths)) and step != newest.step:
         try:
             return Checkpoint.verified(paths.pop(step))
         except DamagedError as error:
@@ -50,7 +51,7 @@ def announce(model: SavedModel) -> None:
     if model.run is None:
         logger.info("Using %s", model.origin)
         return
-    history, steps = CopyHistory.of(model.run), list(published(model.run.checkpoints))
+    history, steps = CopyHistory.of(model.run, model.config.sampling), list(published(model.run.checkpoints))
     newest, surprises = max(steps, default=model.step), []
     if not history.is_cleared(model.step):
         if cleared := [step for step in steps if history.is_cleared(step)]:

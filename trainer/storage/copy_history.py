@@ -69,18 +69,14 @@ class CopyHistory:
     records: dict[int, CopyRecord]
     safe_steps: float
     """Before this step, the run has seen no image often enough to memorise it."""
-    sampling: str | None
+    sampling: str
     """How samples are drawn now. A record of other samples proves nothing about these."""
 
     @classmethod
-    def of(cls, run: RunFolder) -> "CopyHistory":
-        rows, config = run.metrics(), run.read_config()
+    def of(cls, run: RunFolder, sampling: SamplingConfig) -> "CopyHistory":
+        rows = run.metrics()
         by_epochs = next((SAFE_PASSES * row["step"] / row["epoch"] for row in rows if "epoch" in row), 0)  # format 1
-        return cls(
-            records_of(rows),
-            run.status().get("safe_steps", by_epochs),
-            sampling_name(config.sampling) if config else None,
-        )
+        return cls(records_of(rows), run.status().get("safe_steps", by_epochs), sampling_name(sampling))
 
     def is_cleared(self, step: int) -> bool:
         """Whether the checkpoint is known to have fewer copies than the limit."""

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from trainer.claim import Claim
-from trainer.config.training import CheckpointConfig
+from trainer.config.run import Plan
 from trainer.errors import DivergedError, StoppedError, UserError
 from trainer.files import flush
 from trainer.planning.sizing import Workload
@@ -133,7 +133,7 @@ class Checkpoints(Callback):
         manifest = {"step": trainer.step, "config": trainer.plan.as_file(), "counters": trainer.counters()}
         # The thread ends with the save: while it lives, its OpenMP team slows a CPU's steps by a quarter.
         thread = ThreadPoolExecutor(1)
-        self.writing = thread.submit(self.write, snapshot, manifest | self.provenance, trainer.plan.checkpoint)
+        self.writing = thread.submit(self.write, snapshot, manifest | self.provenance, trainer.plan)
         thread.shutdown(wait=False)
         self.step, self.saved_at = trainer.step, time.monotonic()
 
@@ -145,7 +145,7 @@ class Checkpoints(Callback):
         path = checkpoint.checkpoint_path(self.folder.checkpoints, self.published_step)
         return f"The last good checkpoint is {path}." if self.published_step else "There is no checkpoint yet."
 
-    def write(self, snapshot: dict[str, Tensor], manifest: dict[str, Any], options: CheckpointConfig) -> None:
+    def write(self, snapshot: dict[str, Tensor], manifest: dict[str, Any], plan: Plan) -> None:
         ranks, step = self.background_ranks, manifest["step"]
         staging = checkpoint.staging_path(self.folder.checkpoints, step, self.attempt)
 
@@ -166,7 +166,7 @@ class Checkpoints(Callback):
                 checkpoint.publish(staging, manifest | {"shards": dict(ChainMap(*shards))})
                 self.published_step = step
                 self.folder.update_status(saved_step=step)
-                self.prune(options)
+                self.prune(plan)
 
         try:
             ranks.from_main(self.claim.check)
@@ -176,10 +176,10 @@ class Checkpoints(Callback):
             raise
         self.published_step = step
 
-    def prune(self, options: CheckpointConfig) -> None:
-        steps = checkpoint.published(self.folder.checkpoints)
+    def prune(self, plan: Plan) -> None:
+        options, steps = plan.checkpoint, checkpoint.published(self.folder.checkpoints)
         protected = self.milestones | {step for step in steps if options.milestones and step % options.milestones == 0}
-        chosen = {self.folder.best_step(steps), CopyHistory.of(self.folder).fallback(steps)}
+        chosen = {self.folder.best_step(steps), CopyHistory.of(self.folder, plan.sampling).fallback(steps)}
         checkpoint.prune(self.folder.checkpoints, options.keep, protected | set(filter(None, chosen)))
 
     @contextmanager

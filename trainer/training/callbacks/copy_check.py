@@ -12,11 +12,12 @@ from trainer.data.pictures import save_picture
 from trainer.errors import NonFiniteSamplesError
 from trainer.evaluation.copies import MOST_IMAGES_IN_MEMORY, Copies, CopySearch
 from trainer.hardware import memory_advice
-from trainer.planning.pacing import CHECK_SAMPLES, check_sampling, most_check_samples, safe_steps, with_intervals
+from trainer.planning.pacing import CHECK_SAMPLES, check_sampling, most_check_samples, safe_steps
 from trainer.planning.sizing import Workload
 from trainer.storage.copy_history import COPY_LIMIT, CopyRecord, sampling_name
 from trainer.storage.run_folder import Row, RunFolder
 from trainer.training.callback import Callback
+from trainer.training.callbacks.pace import end_at
 from trainer.training.callbacks.timing import is_checked, is_evaluated
 from trainer.training.trainer import Trainer
 
@@ -105,7 +106,6 @@ class CopyCheck(Callback):
         end = trainer.step + math.ceil(WIND_DOWN_SHARE * trainer.step)
         if not (plan.minutes and record.is_over_limit and end < (plan.steps or math.inf)):
             return {}
-        trainer.end_at(end)
-        trainer.plan = with_intervals(trainer.plan, self.workload)  # if the budget was still being timed
+        end_at(trainer, end, self.workload)
         trainer.schedule.is_winding_down = True
         return {"winds_down_to": end}

@@ -18,6 +18,12 @@ MOST_TIMED_SECONDS, MOST_SECONDS_BETWEEN_LOOKS, TOLERATED_SECONDS = 20, 3, 1
 TOLERATED_SHARE_OF_REST = 0.1  # an early plan need not be exact
 
 
+def end_at(trainer: Trainer, steps: int, workload: Workload) -> None:
+    """The first end that a run gets also settles how often it is previewed and evaluated."""
+    trainer.end_at(steps)
+    trainer.plan = with_intervals(trainer.plan, workload)
+
+
 @dataclass
 class Pace(Callback):
     """The ranks meet only now and then, at steps that the main rank names."""
@@ -35,11 +41,8 @@ class Pace(Callback):
 
     def run(self, trainer: Trainer) -> Row:
         self.next_look, steps = trainer.ranks.from_main(lambda: self.look(trainer))
-        if steps and trainer.plan.steps is None:
-            trainer.end_at(steps)
-            trainer.plan = with_intervals(trainer.plan, self.workload)
-        elif steps:
-            trainer.end_at(steps)
+        if steps:
+            end_at(trainer, steps, self.workload)
         return {}
 
     def look(self, trainer: Trainer) -> tuple[int, int | None]:

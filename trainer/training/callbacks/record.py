@@ -116,7 +116,9 @@ class Record(Callback):
             logger.info("Stopped by %s, and saved at step %d. The same command continues.", trainer.stop_reason, saved)
             return
         logger.info("Finished at step %d. %s", trainer.step, verdict_of(self.rows))
-        if trainer.plan.regularize and not CopyHistory.of(self.folder).is_acceptable(trainer.step):
+        if trainer.plan.regularize and not CopyHistory.of(self.folder, trainer.plan.sampling).is_acceptable(
+            trainer.step
+        ):
             announce(open_model(str(self.folder.path)))
         if trainer.plan.wandb.artifact:
             self.wandb.upload_model(partial(write_shared, open_model(str(self.folder.path))))
