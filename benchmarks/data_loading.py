@@ -21,9 +21,10 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from trainer.config.dataset import DatasetConfig
-from trainer.data.batches import Examples, Stream
+from trainer.data.batches import Examples
 from trainer.data.pool import usable_cores
 from trainer.data.prepare import prepare
+from trainer.data.stream import Stream
 
 SIZE, BATCH, CACHED_BATCHES = (64, 64), 32, 500
 AS_THE_BLOG = DatasetConfig(fit="squash", resample="bilinear")
@@ -56,7 +57,7 @@ def prepare_afresh(folder: Path, options: DatasetConfig) -> None:
 
 def cached_batches(examples: Examples, to_floats: bool) -> None:
     """Training flips and scales on the device. `to_floats` does that here, on the CPU, as the blog's loader does."""
-    for batch in islice(Stream(examples, BATCH).loader(), CACHED_BATCHES):
+    for batch in islice(Stream(examples, BATCH, torch.device("cpu"), slice(None)).from_step(0), CACHED_BATCHES):
         if to_floats:
             examples.clean(batch.columns["image"], batch.flip)
 

@@ -13,7 +13,7 @@ import torch
 
 from trainer.errors import RankError, UserError
 from trainer.launcher import has_launchers_default_threads
-from trainer.text import cause, counted
+from trainer.text import counted
 
 logger = logging.getLogger(__name__)
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -94,14 +94,9 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def compiler_works(device: torch.device) -> bool:
-    try:
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
-    except Exception as error:
-        logger.warning("torch.compile does not work here, so training runs eagerly: %s", cause(error))
-        return False
-    torch._dynamo.config.suppress_errors = True  # should it fail on the network itself, torch warns and runs eagerly
-    return True
+def wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 def nominal_flops(device: torch.device, precision: str) -> float:
@@ -110,6 +105,15 @@ def nominal_flops(device: torch.device, precision: str) -> float:
         multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         return multiprocessors * (0.2e12 if precision == "fp32" else 0.6e12)
     return torch.get_num_threads() * (120e9 if precision == "bf16" and has_native_bf16(device) else 50e9)
+
+
+def gpu_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
+def launch_flops(device: torch.device, precision: str) -> float:
+    """The arithmetic that a GPU does in large matrix products while the host launches one, in about 10 µs."""
+    return 10e-6 * nominal_flops(device, precision) if device.type == "cuda" else 0
 
 
 def describe(device: torch.device, ranks: int) -> str:

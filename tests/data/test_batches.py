@@ -1,3 +1,6 @@
+from functools import partial
+from itertools import islice
+
 import numpy as np
 import pytest
 import torch
@@ -7,15 +10,20 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
 from trainer.data.augmentation import AUGMENTATIONS, augmented, whole_shifts
-from trainer.data.batches import Examples, Stream, to_pixels, to_signed
+from trainer.data.batches import Examples, to_pixels, to_signed
 from trainer.data.order import images_at
+from trainer.data.stream import Stream
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 
 
 def numbered(count):
     pixels = np.arange(count, dtype=np.uint8).reshape(-1, 1, 1, 1) * np.array([1, 0], np.uint8).reshape(1, 2, 1)
-    return Examples(pixels, np.arange(count), np.arange(count))
+    return Examples(pixels, np.arange(count), np.arange(count), {"square": np.arange(count) ** 2})
+
+
+def draws_at(step, examples, batch, share=slice(None), **options):
+    return next(Stream(examples, batch, torch.device("cpu"), share, **options).from_step(step))
 
 
 @quick
@@ -34,22 +42,30 @@ def test_epochs_and_seeds_differ_in_order():
 @quick
 @given(count=st.integers(1, 40), ranks=st.integers(1, 4), each=st.integers(1, 5), step=st.integers(0, 10**9))
 def test_the_parts_of_a_batch_add_up_to_it(count, ranks, each, step):
-    stream = Stream(numbered(count), ranks * each, seed=1, label_dropout=0.3)
-    positions = np.arange(ranks * each) + step * ranks * each
-    parts = [stream.__getitems__(part) for part in np.split(positions, ranks)]
-    whole = next(iter(stream.loader(step)))
-    assert_close(tree_map(lambda *pieces: torch.cat(pieces), *parts), whole, rtol=0, atol=0)
+    drawn = partial(draws_at, step, numbered(count), ranks * each, seed=1, label_dropout=0.3)
+    parts = [drawn(slice(rank * each, (rank + 1) * each)) for rank in range(ranks)]
+    assert_close(tree_map(lambda *pieces: torch.cat(pieces), *parts), drawn(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_resident", [False, True])
+def test_a_step_is_the_same_wherever_it_lies_in_a_block_and_wherever_the_images_are_kept(is_resident):
+    examples = numbered(50).subset(np.arange(49, 20, -2))
+    stream = Stream(examples, 6, torch.device("cpu"), slice(None))
+    stream.resident = examples.gather() if is_resident else None
+    for step, draws in zip(range(3, 200, 7), islice(stream.from_step(3), 0, None, 7), strict=False):
+        assert_close(draws, draws_at(step, examples, 6), rtol=0, atol=0)
 
 
 def test_draws_have_their_rates_and_labels_stay_with_their_images():
     examples = numbered(200)
-    batch = next(iter(Stream(examples, 4000, label_dropout=0.1).loader()))
-    rates = [each.float().mean() for each in (batch.flip, batch.hides_label, batch.augmentation(0.2) != 0)]
+    batch = draws_at(0, examples, 4000, label_dropout=0.1)
+    rates = [each.float().mean() for each in (batch.flip, batch.hides_label, batch.amount_draws < 0.2)]
     assert rates == pytest.approx([0.5, 0.1, 0.2], abs=0.02)
     assert torch.allclose(batch.quantile.sort().values, torch.linspace(0, 1, 4000), atol=1 / 3000)
     seen = to_pixels(examples.clean(batch.columns["image"], batch.flip))[np.arange(4000), 0, batch.flip.long(), 0]
     assert (seen == batch.columns["label"].numpy()).all()
-    assert not next(iter(Stream(examples, 100, flip=False).loader())).flip.any()
+    assert torch.equal(batch.columns["square"], batch.columns["label"] ** 2)
+    assert not draws_at(0, examples, 100, flip=False).flip.any()
 
 
 def test_bytes_survive_scaling():

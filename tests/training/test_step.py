@@ -5,30 +5,62 @@ import torch
 from torch import nn
 
 from trainer.config.precedence import new_config
+from trainer.config.training import OptimizerPlan
 from trainer.training.average import WeightAverage
 from trainer.training.dropout import set_dropout_rate, use_keyed_dropout
 from trainer.training.optimizer import MuonAdamW
 from trainer.training.schedule import Schedule
 
 
-@pytest.mark.parametrize("shape", [(64, 32), (32, 64), (32, 32, 3, 3)])
-def test_muon_follows_torchs_own(shape):
+def optimizer_of(weights, matrices, clip=0, **more):
+    options = OptimizerPlan(lr=0.1, weight_decay=0.1, warmup=0, ema_length=0.1, clip=clip)
+    optimizer = MuonAdamW(dict(weights.named_parameters()), matrices, options, **more)
+    optimizer.rate.fill_(0.1)
+    return optimizer
+
+
+def descend(optimizer, gradients, divisor=1.0):
+    by_weight = dict(zip(optimizer.trained.values(), gradients, strict=True))
+    return optimizer.step([by_weight[weight] for weight in optimizer.weights], torch.tensor(divisor))
+
+
+@pytest.mark.parametrize("launch_flops", [0, 1e12])
+def test_muon_follows_torchs_own_whether_or_not_shapes_share_their_products(launch_flops):
     torch.manual_seed(0)
-    start = torch.randn(shape)
-    ours = nn.ParameterList([start.clone(), start.clone()])
-    ours = ours.to(memory_format=torch.channels_last)
-    theirs = nn.Parameter(start.flatten(1).clone())
-    optimizers = (
-        MuonAdamW(dict(ours.named_parameters()), ours, torch.float32, lr=0.1, betas=(0.9, 0.99), weight_decay=0.1),
-        torch.optim.Muon([theirs], lr=0.1, momentum=0.9, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
-    )
+    starts = [torch.randn(shape) for shape in [(64, 32), (32, 64), (32, 64), (40, 32, 3, 3), (48, 48), (96, 8, 4)]]
+    ours = nn.ParameterList([start.clone() for start in starts]).to(memory_format=torch.channels_last)
+    theirs = [nn.Parameter(start.flatten(1).clone()) for start in starts]
+    optimizer = optimizer_of(ours, ours, launch_flops=launch_flops)
+    reference = torch.optim.Muon(theirs, lr=0.1, momentum=0.9, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    assert len(optimizer.batches) == (1 if launch_flops else 5)
     for _ in range(3):
-        gradient = torch.randn(shape)
-        ours[0].grad, ours[1].grad, theirs.grad = -gradient, gradient.clone(), gradient.flatten(1).clone()
-        for optimizer in optimizers:
-            optimizer.step()
-    moved = (theirs - start.flatten(1)).norm()
-    assert (ours[1].flatten(1) - theirs).norm() < 0.03 * moved  # torch iterates in bf16
+        gradients = [torch.randn_like(start) for start in starts]
+        descend(optimizer, gradients)
+        for weight, gradient in zip(theirs, gradients, strict=True):
+            weight.grad = gradient.flatten(1)
+        reference.step()
+    for start, our, their in zip(starts, ours, theirs, strict=True):
+        assert (our.flatten(1) - their).norm() < 0.03 * (their - start.flatten(1)).norm()  # torch iterates in bf16
+
+
+def test_adamw_with_clipping_follows_torchs_own_and_keeps_its_moments():
+    torch.manual_seed(0)
+    starts = [torch.randn(shape) for shape in [(), (5,), (4, 3), (4, 3, 2, 2), (7,)]]
+    ours, theirs = (nn.ParameterList([start.clone() for start in starts]) for _ in range(2))
+    optimizer = optimizer_of(ours, [], clip=1)
+    reference = torch.optim.AdamW(theirs, lr=0.1, betas=(0.9, 0.99), weight_decay=0.1)
+    for size in (0.01, 1, torch.inf, 0.05, 3):
+        gradients = [size * torch.randn_like(start) for start in starts[:-1]]  # the last weight is not in use
+        norm = descend(optimizer, [*(8 * gradient for gradient in gradients), None], divisor=8.0)
+        for weight, gradient in zip(theirs, gradients, strict=False):
+            weight.grad = gradient
+        assert norm.item() == pytest.approx(nn.utils.clip_grad_norm_(theirs, 1).item())
+        if norm.isfinite():
+            reference.step()
+    torch.testing.assert_close(list(ours), list(theirs))
+    assert torch.equal(ours[-1], starts[-1])
+    expected = {f"{index}.{key}": each for index in range(4) for key, each in reference.state[theirs[index]].items()}
+    torch.testing.assert_close({name: optimizer.moments()[name] for name in expected}, expected)
 
 
 def planned(steps, warmup=3, decay=0.4):
@@ -66,7 +98,7 @@ def test_ema_has_the_width_that_was_asked_for():
     ema = WeightAverage(model, 0.1)
     for step in range(1, steps + 1):
         model[0].data = torch.tensor([step / steps, (step / steps) ** 2])
-        ema.update()
+        ema.update(torch.tensor(True))
     mean, second = ema.ema_model[0].tolist()
     assert math.sqrt(second - mean**2) == pytest.approx(0.1, rel=0.02)
     assert mean == pytest.approx(7.94 / 8.94, rel=0.01)  # (γ + 1) / (γ + 2), at the paper's γ of 6.94

@@ -19,7 +19,7 @@ def draw_augmentations(random: np.random.Generator, count: int) -> tuple[np.ndar
     """Amounts and uniform draws, each (count, AUGMENTATIONS). An amount applies where its draw is under the chance."""
     amounts = random.standard_normal((count, AUGMENTATIONS), dtype=np.float32)
     amounts[:, -1] = 1
-    return amounts, random.random(amounts.shape)
+    return amounts, random.random(amounts.shape).astype(np.float32)
 
 
 def whole_shifts(amounts: Tensor, height: int, width: int) -> Tensor:

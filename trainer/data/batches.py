@@ -1,17 +1,13 @@
-"""Batches: one gather from a memory-mapped array, and the step's random draws."""
+"""Examples: named columns, with one gather from a memory-mapped array."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import count
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
-from trainer.data.augmentation import draw_augmentations
-from trainer.data.order import Purpose, evenly_spaced, generator, images_at
+from trainer.data.order import evenly_spaced
 
 
 def to_signed(pixels: Tensor) -> Tensor:
@@ -44,12 +40,6 @@ class Examples:
         others = {name: column[indices] for name, column in self.others.items()}
         return replace(self, rows=self.rows[indices], labels=self.labels[indices], others=others)
 
-    def columns(self, indices: np.ndarray) -> dict[str, Tensor]:
-        """Also `index`: each example's place in the set."""
-        arrays = {name: column[indices] for name, column in {"label": self.labels, **self.others}.items()}
-        arrays |= {"index": indices}
-        return {"image": self.gather(indices)} | {name: torch.from_numpy(array) for name, array in arrays.items()}
-
     def gather(self, indices: np.ndarray | slice = slice(None)) -> Tensor:
         return torch.from_numpy(np.asarray(self.array[self.rows[indices]]))
 
@@ -68,59 +58,3 @@ class LatentExamples(Examples):
 
     def views(self, gathered: Tensor) -> tuple[Tensor, Tensor]:
         return gathered[:, 0].float(), gathered[:, 1].float()
-
-
-class Draws(NamedTuple):
-    """A step's examples as they are stored, and what chance has chosen for each."""
-
-    columns: dict[str, Tensor]
-    hides_label: Tensor
-    flip: Tensor
-    quantile: Tensor
-    """Of the noise level."""
-    amounts: Tensor
-    amount_draws: Tensor
-    dropout_key: Tensor
-
-    def augmentation(self, chance: float) -> Tensor:
-        """Zero where one is not applied. The chance comes this late because batches are drawn ahead of their step."""
-        return self.amounts * (self.amount_draws < chance)
-
-
-@dataclass
-class Stream(Dataset):
-    """The endless sequence of training examples. Step s takes the positions from s·batch to (s+1)·batch."""
-
-    examples: Examples
-    batch: int
-    seed: int = 0
-    flip: bool = True
-    label_dropout: float = 0.0
-
-    def __getitems__(self, positions: Sequence[int]) -> Draws:
-        """Any part of one step's batch. The draws are made for the whole of it, and so do not depend on the split."""
-        step, size = positions[0] // self.batch, self.batch
-        random = generator(self.seed, Purpose.DRAWS, step)
-        # One noise level from each equal share of the distribution: the same expected loss, with less variance.
-        quantile = ((random.permutation(size) + random.random(size)) / size).astype(np.float32)
-        flip = (random.random(size) < 0.5) & self.flip
-        hidden = random.random(size) < self.label_dropout
-        draws = hidden, flip, quantile, *draw_augmentations(random, size), random.integers(2**31, size=size)
-
-        wanted = np.asarray(positions)
-        images, mine = images_at(self.seed, wanted, len(self.examples)), wanted % size
-        return Draws(self.examples.columns(images), *(torch.from_numpy(each[mine]) for each in draws))
-
-    def loader(self, first_step: int = 0) -> DataLoader:
-        """It has no workers: there is nothing left to decode, and TERM would kill them."""
-        return DataLoader(self, batch_sampler=StepPositions(self.batch, first_step), collate_fn=lambda batch: batch)
-
-
-@dataclass
-class StepPositions:
-    batch_size: int
-    first_step: int
-
-    def __iter__(self) -> Iterator[list[int]]:
-        for step in count(self.first_step):
-            yield list(range(step * self.batch_size, (step + 1) * self.batch_size))

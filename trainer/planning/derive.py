@@ -9,6 +9,7 @@ from trainer.planning.pacing import with_intervals
 from trainer.planning.sizing import Workload, images_to_see, with_network_size
 
 FINE_TUNING_SLOWDOWN = 3
+LARGE_GPU_BYTES, FEWEST_PER_GPU, LARGEST_BATCH = 45e9, 8, 4096
 
 
 def derived(config: Config, workload: Workload) -> Plan:
@@ -22,8 +23,14 @@ def derived(config: Config, workload: Workload) -> Plan:
 def default_batch(config: Config, workload: Workload) -> int:
     """On a CPU it does not depend on the rank count, where that divides it."""
     _, height, width = workload.shape
-    per_gpu = min(128, max(8, 2**18 // (height * width)))
-    target = min(per_gpu * workload.ranks, 1024) if workload.on_gpu else 32 if height * width <= 32 * 32 else 16
+    if workload.on_gpu:
+        pixels = 2**19 if workload.gpu_memory >= LARGE_GPU_BYTES else 2**18
+        filling = workload.ranks * min(pixels // 2**10, max(FEWEST_PER_GPU, pixels // (height * width)))
+        # A batch that holds much of a small set tells the network little more than a smaller one.
+        useful = min(LARGEST_BATCH, 2 ** max(8, workload.distinct_images.bit_length() - 4))
+        target = min(filling, max(useful, FEWEST_PER_GPU * workload.ranks))
+    else:
+        target = 32 if height * width <= 32 * 32 else 16
     parts = workload.ranks * (config.accumulate or 1)
     return math.ceil(target / parts) * parts
 

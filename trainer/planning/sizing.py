@@ -12,6 +12,8 @@ from trainer.models.network import Size
 from trainer.models.registry import NetworkType
 
 VALUES_PER_CPU_PASS = 2**22  # in one activation of the top level
+# Estimates for a GPU, from the counts in docs/speed.md. However small a step is, the host needs this long to launch it.
+LAUNCH_SECONDS, EAGER_SLOWDOWN, COMPILE_SECONDS = 0.006, 2.5, 120
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Workload:
     on_gpu: bool
     flops: float
     """Nominal, for all ranks together."""
+    gpu_memory: int = 0
+    """Of the smallest."""
 
 
 def with_network_size(config: Config, workload: Workload) -> Config:
@@ -62,12 +66,30 @@ def passes(config: Plan, workload: Workload) -> int:
     return next((count for count in divisors if share / count * values <= VALUES_PER_CPU_PASS), share)
 
 
+def step_seconds(config: Config, workload: Workload) -> float:
+    """Nominal, and on a GPU compiled."""
+    assert config.batch
+    return max(config.batch * flops_per_image(config, workload) / workload.flops, LAUNCH_SECONDS * workload.on_gpu)
+
+
+def compiles(config: Config, workload: Workload) -> bool:
+    """By the whole budget, and not by what is left of it, so that a resumed run computes as it did before."""
+    if config.compile is not None or config.cuda_graphs or not workload.on_gpu:
+        return bool(config.compile or config.cuda_graphs)
+    steps = steps_of_epochs(config, workload) if config.minutes else config.steps
+    eager = min(
+        (steps or math.inf) * step_seconds(config, workload) * EAGER_SLOWDOWN, 60 * (config.minutes or math.inf)
+    )
+    return eager * (1 - 1 / EAGER_SLOWDOWN) > COMPILE_SECONDS
+
+
 def images_to_see(config: Config, workload: Workload) -> float:
     assert config.batch
     if config.steps:
         return config.steps * config.batch
-    timed = 60 * (config.minutes or 0) * workload.flops / flops_per_image(config, workload)
-    return min(timed, (config.epochs or math.inf) * workload.images)
+    slowdown = EAGER_SLOWDOWN if workload.on_gpu and not compiles(config, workload) else 1
+    steps = 60 * (config.minutes or 0) / (slowdown * step_seconds(config, workload))
+    return min(steps * config.batch, (config.epochs or math.inf) * workload.images)
 
 
 def steps_of_epochs(config: Config, workload: Workload) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from accelerate import Accelerator, DataLoaderConfiguration, DDPCommunicationHookType, DistributedDataParallelKwargs
+from accelerate import Accelerator, DDPCommunicationHookType, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, GradientState
 
 from trainer import hardware
@@ -50,8 +50,7 @@ def build_accelerator(config: Config, is_precision_given: bool, has_own_code: bo
     )
     accelerator = Accelerator(
         cpu=device.type == "cpu",  # without this, several CPU processes would not form a group
-        mixed_precision="no" if precision == "fp32" else precision,
-        dataloader_config=DataLoaderConfiguration(split_batches=True),
+        mixed_precision="no",  # the denoiser casts, and the learner scales the loss
         gradient_accumulation_steps=1,
         dynamo_backend="no",
         kwargs_handlers=[ddp],

@@ -24,7 +24,7 @@ from trainer.evaluation.layouts import COLUMNS
 from trainer.models.layers import ConditionEmbedding
 from trainer.models.registry import Constructor
 from trainer.planning.pacing import safe_steps
-from trainer.planning.sizing import Workload, passes
+from trainer.planning.sizing import Workload, compiles, passes
 from trainer.ranks import Ranks
 from trainer.run.devices import build_accelerator, own_accelerate_state
 from trainer.run.dry_run import dry_run
@@ -133,7 +133,8 @@ def build_trainer(
     if inputs.source:
         inherit_weights(denoiser, plan, classes, inputs.source)
     objective = objective or Denoising(plan.diffusion.loss)
-    return Trainer(denoiser, objective, examples, plan, [], accelerator, ranks, codec, classes, passes(plan, workload))
+    execution = passes(plan, workload), compiles(plan, workload)
+    return Trainer(denoiser, objective, examples, plan, [], accelerator, ranks, codec, classes, *execution)
 
 
 def own_callbacks(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) -> list[Callback]:

@@ -31,6 +31,7 @@ def workload_of(inputs: Inputs, device: torch.device, ranks: Ranks) -> Workload:
         ranks=ranks.count,
         on_gpu=device.type == "cuda",
         flops=sum(ranks.gathered(hardware.nominal_flops(device, config.precision))),
+        gpu_memory=min(ranks.gathered(hardware.gpu_memory(device))),
     )
 
 

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from trainer import hardware
 from trainer.storage.checkpoint import Checkpoint, checkpoint_path
 from trainer.storage.run_folder import RunFolder
 from trainer.training.callbacks.checkpoints import Checkpoints
@@ -42,9 +43,8 @@ def seconds_per_step(trainer: Trainer, steps: int) -> float:
     batches, started = trainer.batches(), time.perf_counter()
     for _ in range(steps):
         trainer.advance(next(batches))
-    seconds = time.perf_counter() - started
-    trainer.check_divergence(is_last=True)
-    return seconds / steps
+    hardware.wait_for(trainer.model.device)
+    return (time.perf_counter() - started) / steps
 
 
 def timed_steps(trainer: Trainer, seconds: float) -> tuple[int, float]:
@@ -53,13 +53,14 @@ def timed_steps(trainer: Trainer, seconds: float) -> tuple[int, float]:
     seconds_per_step(trainer, UNTIMED_STEPS)
     affordable = round(seconds / max(trainer.ranks.gathered(seconds_per_step(trainer, 1))))
     steps = max(1, min(affordable, planned or affordable, MOST_TIMED_STEPS))
-    return steps, max(trainer.ranks.gathered(seconds_per_step(trainer, steps)))
+    step_seconds = max(trainer.ranks.gathered(seconds_per_step(trainer, steps)))
+    trainer.read_losses(is_last=True)
+    return steps, step_seconds
 
 
 def saved(trainer: Trainer, checkpoints: Checkpoints) -> Checkpoint:
     """Saves, and reads the result back on every rank."""
-    trainer.losses.read(trainer.ranks)
-    trainer.check_divergence(is_last=True)
+    trainer.read_losses(is_last=True)
     trainer.ranks.from_main(checkpoints.folder.metrics_file.touch)
     checkpoints.save(trainer)
     checkpoints.wait()

@@ -12,6 +12,7 @@ class Clock(Counter[str]):
     """Seconds by activity."""
 
     last_lap = 0.0
+    activity: str | None = None
 
     @property
     def training(self) -> float:
@@ -24,6 +25,12 @@ class Clock(Counter[str]):
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self[activity] += time.perf_counter() - started  # type: ignore[assignment]
+        """Within another activity, it takes its time away from that one."""
+        outer, self.activity, started = self.activity, activity, time.perf_counter()
+        try:
+            yield
+        finally:
+            self.activity, seconds = outer, time.perf_counter() - started
+            self[activity] += seconds  # type: ignore[assignment]
+            if outer:
+                self[outer] -= seconds  # type: ignore[assignment]

@@ -18,6 +18,10 @@ class DropoutKeys:
 
     current: Tensor | None = None
 
+    def set(self, keys: Tensor) -> None:
+        # In place: a CUDA graph is recorded again whenever a tensor that a module holds has moved.
+        self.current = keys.clone() if self.current is None else self.current.copy_(keys)
+
 
 class KeyedDropout(nn.Module):
     start: Tensor
@@ -34,10 +38,11 @@ class KeyedDropout(nn.Module):
 
     def set_rate(self, probability: float) -> None:
         self.is_on = probability > 0
-        self.dropped.fill_(min(255, max(1, round(256 * probability))))
+        self.dropped.fill_(min(255, max(int(self.is_on), round(256 * probability))))
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.is_on):
+        # Compiled, it drops nothing at a rate of 0, and so needs no second graph when the rate rises.
+        if not (self.training and (torch.compiler.is_compiling() or self.is_on)):
             return x
         keys, gain = self.keys.current, 256 / (256 - self.dropped)
         if keys is None or x.ndim < 2 or len(x) != len(keys):

@@ -1,6 +1,5 @@
 """The weights and all that updates them."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -16,8 +15,10 @@ from trainer.errors import UserError
 from trainer.models.network import hidden_matrices
 from trainer.storage.checkpoint import Checkpoint
 from trainer.training.average import WeightAverage
+from trainer.training.compiler import Compiler
 from trainer.training.dropout import use_keyed_dropout
-from trainer.training.objective import Batch, Objective
+from trainer.training.loss_scale import LossScale
+from trainer.training.objective import Batch, Denoising, Objective
 from trainer.training.optimizer import MuonAdamW
 
 Pass = tuple[Batch, Tensor]
@@ -46,63 +47,71 @@ class Loss(nn.Module):
 
 
 class Learner:
-    """The weights, their average and their optimizer, on the tuned path."""
+    """The weights, their average and their optimizer. Nothing in an update waits for the device."""
 
-    def __init__(self, denoiser: Denoiser, objective: Objective, plan: Plan, accelerator: Accelerator) -> None:
+    def __init__(
+        self, denoiser: Denoiser, objective: Objective, plan: Plan, accelerator: Accelerator, compiler: Compiler
+    ) -> None:
         device, options = accelerator.device, plan.optimizer
-        self.denoiser, self.objective, self.accelerator, self.clip = denoiser, objective, accelerator, options.clip
+        self.denoiser, self.objective, self.accelerator = denoiser, objective, accelerator
         self.dropout_keys = use_keyed_dropout(denoiser)
-        self.average = WeightAverage(denoiser.to(device), options.ema_length)  # its counters stay on the CPU
+        self.average = WeightAverage(denoiser.to(device), options.ema_length)
         objective.attach(denoiser)
         loss = Loss(denoiser, objective.to(device))
         named = {name.removeprefix("denoiser."): each for name, each in loss.named_parameters() if each.requires_grad}
+        if any(each.is_complex() for each in named.values()):
+            raise UserError("complex weights cannot be trained; store them as real ones, and use view_as_complex")
         self.optimizer = MuonAdamW(
             named,
             hidden_matrices(denoiser.network) if options.kind == "muon" else [],
-            matmul_dtype=torch.bfloat16 if plan.precision == "bf16" else torch.float32,
-            lr=options.lr,
-            betas=(options.beta1, options.beta2),
-            weight_decay=options.weight_decay,
+            options,
+            torch.bfloat16 if plan.precision == "bf16" else torch.float32,
+            hardware.launch_flops(device, "bf16" if plan.precision == "bf16" else "fp32"),
         )
-        if (device.type == "cuda" if plan.compile is None else plan.compile) and hardware.compiler_works(device):
-            # In place, which keeps the names of the weights.
-            denoiser.network.compile(dynamic=False, mode="reduce-overhead" if plan.cuda_graphs else None)
+        self.loss_scale = LossScale(dynamic=plan.precision == "fp16").to(device)
+        # Someone else's objective may branch on the step, or keep what it likes, so it stays plain Python.
+        compiler.module(loss if type(objective) is Denoising else denoiser)
+        self.descend = compiler.function(self.descent, same_on_all_ranks=True)
         with warnings.catch_warnings():
             warnings.filterwarnings(
                 "ignore", "`broadcast_buffers` is deprecated"
-            )  # Accelerate has no other way to say it
-            self.loss, self.scaled_optimizer = accelerator.prepare(loss, self.optimizer)
+            )  # Accelerate has no other word for it
+            self.loss = accelerator.prepare(loss)
         # DDP has just given every rank the main rank's parameters, but neither its buffers nor its average.
         for buffer in loss.buffers() if accelerator.num_processes > 1 else ():
             torch.distributed.broadcast(buffer, src=0)
         self.average.ema_model.load_state_dict(denoiser.state_dict())
 
-    def accumulate_gradients(self, passes: Sequence[Pass]) -> dict[str, Tensor]:
-        """Returns this rank's mean losses, still on the device."""
-        means: dict[str, Tensor] = {}
-        for index, (batch, self.dropout_keys.current) in enumerate(passes, 1):
+    def gradients(self, passes: Sequence[Pass]) -> tuple[list[Tensor | None], list[tuple[str, Tensor]]]:
+        """Summed over the passes and averaged over the ranks, and this rank's losses of each pass."""
+        losses = []
+        for index, (batch, keys) in enumerate(passes, 1):
+            self.dropout_keys.set(keys)
             with nullcontext() if index == len(passes) else self.accelerator.no_sync(self.loss):
-                shares = {name: value / len(passes) for name, value in self.loss(batch).items()}
-                self.accelerator.backward(shares["loss"])
-            means |= {
-                name: share.detach() + means[name] if name in means else share.detach()
-                for name, share in shares.items()
-            }
-        return means
+                named = self.loss(batch)
+                named["loss"].backward(self.loss_scale.scale)
+            losses += [(name, value.detach()) for name, value in named.items()]
+        gradients = [weight.grad for weight in self.optimizer.weights]
+        for weight in self.optimizer.weights:
+            weight.grad = None
+        return gradients, losses
 
-    def update(self, passes: Sequence[Pass], learning_rate: float) -> dict[str, Tensor] | None:
-        """Returns the losses and the gradient's norm. If that is not finite, it changes nothing and returns None."""
-        losses = self.accumulate_gradients(passes)
-        norm = self.accelerator.clip_grad_norm_(self.optimizer.trained.values(), self.clip or math.inf)
-        # The one scalar that a step reads from the device. Gradients are already averaged, so all ranks read the same.
-        if is_finite := math.isfinite(norm.item()):
-            self.optimizer.param_groups[0]["lr"] = learning_rate
-            self.scaled_optimizer.step()
-            self.average.update()
-        elif self.accelerator.scaler:
-            self.accelerator.scaler.update()
-        self.scaled_optimizer.zero_grad()
-        return losses | {"grad_norm": norm} if is_finite else None
+    def descent(self, gradients: list[Tensor | None], passes: int) -> Tensor:
+        """All ranks have the same gradients, so they skip the same steps without having to agree."""
+        norm = self.optimizer.step(gradients, divisor=self.loss_scale.scale * passes)
+        self.average.update(norm.isfinite())
+        self.loss_scale.update(norm.isfinite())
+        return norm
+
+    def update(self, passes: Sequence[Pass], learning_rate: float) -> list[tuple[str, Tensor]]:
+        """Returns the losses of each pass, and the gradient's norm. If that is not finite, no weight has changed."""
+        self.optimizer.rate.fill_(learning_rate)
+        gradients, losses = self.gradients(passes)
+        return [*losses, ("grad_norm", self.descend(gradients, len(passes)))]
+
+    def copy_main_rank(self) -> None:
+        for tensor in (*self.optimizer.weights, *self.optimizer.buffers(), *self.average.parameters()):
+            torch.distributed.broadcast(tensor.detach(), src=0)
 
     @property
     def modules(self) -> dict[str, nn.Module]:
@@ -124,7 +133,6 @@ class Learner:
                 module.load_state_dict(checkpoint.tensors(prefix))
             except RuntimeError as error:
                 raise UserError(f"{checkpoint.path} does not fit this network or objective: {error}") from None
-        self.optimizer.load_moments(checkpoint.tensors("optimizer."))
-        self.average.resume_after(updates)
-        if self.accelerator.scaler and (scale := checkpoint.manifest["counters"]["loss_scaler"]):
-            self.accelerator.scaler.load_state_dict(scale)
+        self.optimizer.load_moments(checkpoint.tensors("optimizer."), updates)
+        self.average.step.fill_(updates)
+        self.loss_scale.load(checkpoint.manifest["counters"]["loss_scaler"])

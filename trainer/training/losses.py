@@ -1,14 +1,17 @@
 """The recent losses: their means for the log, and whether training has diverged."""
 
+import math
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import zip_longest
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainer.errors import DivergedError
 from trainer.ranks import Ranks
 
 # fp16 skips some steps by design, while its loss scale settles, and a loss can spike and recover. This is beyond both.
@@ -16,6 +19,7 @@ MOST_BAD_STEPS, BRIEF_SPIKE = 25, 4
 # As multiples of the loss of an untrained network, which is about 1 for every process.
 RECOVERED_LOSS, HIGH_LOSS, HOPELESS_LOSS = 0.95, 3, 100
 RECENT_STEPS = 10
+MOST_UNREAD_STEPS = 100
 
 
 @dataclass
@@ -34,8 +38,7 @@ class Losses:
     """A running mean of the loss, as a share of the untrained one."""
 
     def __post_init__(self) -> None:
-        self.unread: dict[str, list[Tensor]] = defaultdict(list)
-        self.watched = "loss"
+        self.unread: dict[int, tuple[Sequence[str], Tensor]] = {}
 
     @classmethod
     def of(cls, counters: dict[str, Any]) -> "Losses":
@@ -47,29 +50,37 @@ class Losses:
     def stored(self) -> dict[str, Any]:
         return asdict(self)
 
-    def add(self, figures: dict[str, Tensor], watched: str) -> None:
-        """`watched` names the plain denoising loss. Of any other, we cannot tell how high it should be."""
-        self.skipped_in_a_row, self.watched = 0, watched
-        for name, value in figures.items():
-            self.unread[name].append(value)
+    def add(self, step: int, figures: Sequence[tuple[str, Tensor]]) -> None:
+        """They stay on the device, in a tensor of their own, since a CUDA graph writes over its results."""
+        names, values = zip(*figures, strict=True)
+        self.unread[step] = names, torch.stack(values)
 
-    def skip(self) -> None:
-        self.skipped += 1
-        self.skipped_in_a_row += 1
+    def read(self, ranks: Ranks, watched: str) -> None:
+        """Waits for the device, and goes through the steps since the last time. All ranks must call it.
 
-    def read(self, ranks: Ranks) -> None:
-        """Fetches the waiting figures from the device, as means over the ranks. All ranks must call it."""
-        if not self.unread:
+        `watched` names the plain denoising loss. Of any other, we cannot tell how high it should be.
+        """
+        unread, self.unread = self.unread, {}
+        if not unread:
             return
-        by_rank = ranks.gathered({name: torch.stack(values).tolist() for name, values in self.unread.items()})
-        self.unread.clear()
-        means = {}
-        for name in dict.fromkeys(name for figures in by_rank for name in figures):
-            # An objective may return a loss for some batches only.
-            by_step = zip_longest(*(figures.get(name, []) for figures in by_rank))
-            means[name] = [statistics.fmean(each for each in values if each is not None) for values in by_step]
-            self.window = self.window | {name: self.window.get(name, []) + means[name]}
-        for loss in means.get(self.watched, []):
+        fetched = iter(torch.cat([values for _, values in unread.values()]).tolist())
+        mine = [[(name, next(fetched)) for name in names] for names, _ in unread.values()]
+        for step, *by_rank in zip(unread, *ranks.gathered(mine), strict=True):
+            figures = defaultdict(list)  # an objective may return a loss for some batches only
+            for name, value in chain(*by_rank):
+                figures[name].append(value)
+            self.count({name: sum(values) / len(values) for name, values in figures.items()}, watched)
+            self.check(step)
+
+    def count(self, figures: dict[str, float], watched: str) -> None:
+        if not math.isfinite(figures["grad_norm"]):
+            self.skipped += 1
+            self.skipped_in_a_row += 1
+            return
+        self.skipped_in_a_row = 0
+        for name, value in figures.items():
+            self.window.setdefault(name, []).append(value)
+        if (loss := figures.get(watched)) is not None:
             self.untrained = self.untrained or max(1.0, loss)
             self.high_in_a_row = self.high_in_a_row + 1 if loss > HIGH_LOSS * self.untrained else 0
             self.latest, self.highest = loss, max(self.highest, loss)
@@ -82,13 +93,15 @@ class Losses:
     def is_exploding(self) -> bool:
         return self.high_in_a_row > BRIEF_SPIKE or self.latest > HOPELESS_LOSS * (self.untrained or 1)
 
-    def divergence(self, step: int, is_last: bool, may_skip: bool) -> str | None:
-        """What has gone wrong, if anything. At the last step, there is no time left to recover."""
+    def check(self, step: int, is_last: bool = False, may_skip: bool = False) -> None:
+        """At the last step, there is no time left to recover."""
         skipped, high = self.skipped_in_a_row, self.high_in_a_row
         if skipped >= MOST_BAD_STEPS or (is_last and skipped > 1 and not may_skip):
-            return f"no gradient has been finite from step {step - skipped + 1} to step {step}"
-        if high >= MOST_BAD_STEPS or (is_last and self.is_exploding):
-            return f"the loss has exploded to {self.latest:.3g} in the {high} steps up to step {step}"
-        if is_last and self.highest > HOPELESS_LOSS * (self.untrained or 1) and self.recent > RECOVERED_LOSS:
-            return f"the loss exploded to {self.highest:.3g}, and is now no lower than an untrained network's"
-        return None
+            fault = f"no gradient has been finite from step {step - skipped + 1} to step {step}"
+        elif high >= MOST_BAD_STEPS or (is_last and self.is_exploding):
+            fault = f"the loss has exploded to {self.latest:.3g} in the {high} steps up to step {step}"
+        elif is_last and self.highest > HOPELESS_LOSS * (self.untrained or 1) and self.recent > RECOVERED_LOSS:
+            fault = f"the loss exploded to {self.highest:.3g}, and is now no lower than an untrained network's"
+        else:
+            return
+        raise DivergedError(f"training diverged: {fault}")

@@ -1,83 +1,179 @@
-"""Muon for hidden matrices, and fused AdamW for the rest."""
+"""Muon for hidden matrices, and AdamW for the rest, as one update that never waits for the device."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainer.config.training import OptimizerPlan
 
-def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Brings the singular values of each wide matrix near 1, by the Newton-Schulz iteration of Jordan et al. 2024."""
-    x = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(dtype)
-    for _ in range(5):
+ITERATIONS, ADAM_EPSILON = 5, 1e-8
+Stack = list[nn.Parameter]
+"""Matrices of one shape."""
+
+
+def orthogonalised(x: Tensor) -> Tensor:
+    """Brings the singular values of each wide matrix from (0, 1] near 1, by Newton-Schulz (Jordan et al. 2024)."""
+    for _ in range(ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
     return x
 
 
-def as_rows(tensor: Tensor) -> Tensor:
-    """One row per output; a view of a channels_last filter."""
-    return tensor.movedim(1, -1).flatten(1)
+def flat(tensor: Tensor) -> Tensor:
+    """Output by output; a view of a channels_last filter."""
+    return (tensor.movedim(1, -1) if tensor.ndim > 2 else tensor).reshape(-1)
 
 
-class MuonAdamW(torch.optim.AdamW):
-    """Muon for `matrices`, and fused AdamW for the rest. torch's Muon takes no convolutions and does not batch."""
+def shaped(values: Tensor, like: Tensor) -> Tensor:
+    """The way back from `flat`."""
+    if like.ndim <= 2:
+        return values.view(like.shape)
+    return values.view(len(like), *like.shape[2:], like.shape[1]).movedim(-1, 1)
+
+
+def padded_sides(stacks: Sequence[Stack]) -> tuple[int, int]:
+    """Of the smallest wide matrix that holds each of them."""
+    sides = [sorted((len(first), first.numel() // len(first))) for first, *_ in stacks]
+    return max([short for short, _ in sides]), max([long for _, long in sides])
+
+
+def batched(stacks: Iterable[Stack], launch_flops: float) -> list[list[Stack]]:
+    """Zeros around a matrix change nothing, so shapes share their products where that saves time."""
+
+    def cost(batch: list[Stack]) -> float:
+        short, long = padded_sides(batch)
+        return 3 * launch_flops + sum(map(len, batch)) * (4 * short**2 * long + 2 * short**3)
+
+    batches: list[list[Stack]] = []
+    for stack in sorted(stacks, key=lambda stack: padded_sides([stack])):
+        if batches and cost([*batches[-1], stack]) < cost(batches[-1]) + cost([stack]):
+            batches[-1].append(stack)
+        else:
+            batches.append([stack])
+    return batches
+
+
+class MuonAdamW(nn.Module):
+    """The moments of all weights lie end to end, Muon's first, so that a few kernels update them all.
+
+    torch's own optimizers take a kernel for each few tensors, and can skip a step only by asking the host.
+    """
+
+    first: Tensor
+    second: Tensor
+    updates: Tensor
+    rate: Tensor
 
     def __init__(
-        self, trained: Mapping[str, nn.Parameter], matrices: Iterable[Tensor], matmul_dtype: torch.dtype, **adam: Any
+        self,
+        trained: Mapping[str, nn.Parameter],
+        matrices: Iterable[nn.Parameter],
+        options: OptimizerPlan,
+        matmul_dtype: torch.dtype = torch.float32,
+        launch_flops: float = 0,
     ) -> None:
-        super().__init__(trained.values(), fused=True, **adam)
-        self.trained, self.matmul_dtype = trained, matmul_dtype
-        self.assign(matrices)
+        """`launch_flops` is the arithmetic that the device could do while the host launches one kernel."""
+        super().__init__()
+        self.trained, self.matmul_dtype, self.launch_flops = trained, matmul_dtype, launch_flops
+        self.betas, self.weight_decay, self.clip = (options.beta1, options.beta2), options.weight_decay, options.clip
+        device = next(iter(trained.values())).device
+        self.register_buffer("updates", torch.tensor(0, device=device))
+        self.register_buffer("rate", torch.tensor(0.0, device=device))
+        self.assign(set(matrices))
 
-    def assign(self, matrices: Iterable[Tensor]) -> None:
-        self.matrices_by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
-        for matrix in matrices:
-            self.matrices_by_shape[matrix.shape].append(matrix)
+    def assign(self, matrices: set[nn.Parameter]) -> None:
+        stacks: dict[torch.Size, Stack] = defaultdict(list)
+        for weight in self.trained.values():
+            if weight in matrices:
+                stacks[weight.shape].append(weight)
+        self.batches = batched(stacks.values(), self.launch_flops)
+        self.matrices = list(chain(*chain(*self.batches)))
+        self.others = [weight for weight in self.trained.values() if weight not in matrices]
+        self.weights = self.matrices + self.others
+        self.register_buffer("first", self.rate.new_zeros(sum(weight.numel() for weight in self.weights)))
+        self.register_buffer("second", self.rate.new_zeros(sum(weight.numel() for weight in self.others)))
 
     def moments(self) -> dict[str, Tensor]:
-        states = {name: self.state.get(parameter, {}) for name, parameter in self.trained.items()}
-        return {f"{name}.{key}": moment for name, state in states.items() for key, moment in state.items()}
+        """Views, under the names that torch's optimizers give them."""
+        names = {weight: name for name, weight in self.trained.items()}
+        keys = ["momentum"] * len(self.matrices) + ["exp_avg"] * len(self.others) + ["exp_avg_sq"] * len(self.others)
+        views = per_weight(self.first, self.weights) + per_weight(self.second, self.others)
+        owners = self.weights + self.others
+        return {f"{names[weight]}.{key}": view for weight, key, view in zip(owners, keys, views, strict=True)} | {
+            f"{names[weight]}.step": self.updates.float() for weight in self.others
+        }
 
-    def load_moments(self, moments: Mapping[str, Tensor]) -> None:
-        for name, moment in moments.items():
-            owner, _, key = name.rpartition(".")
-            parameter = self.trained[owner]
-            # Fused Adam walks memory, so a moment must have its parameter's layout, which a file does not keep.
-            like = parameter if moment.shape == parameter.shape else moment
-            self.state[parameter][key] = torch.empty_like(like, device=parameter.device).copy_(moment)
+    def load_moments(self, stored: Mapping[str, Tensor], updates: int) -> None:
         # A weight stays with the method that has trained it so far, even if the network's rule has changed since.
-        matrices = {matrix for group in self.matrices_by_shape.values() for matrix in group}
-        states = {each: self.state.get(each) for each in self.trained.values()}
-        self.assign(each for each, state in states.items() if ("momentum" in state if state else each in matrices))
+        by_rule = set(self.matrices)
+        self.assign(
+            {
+                weight
+                for name, weight in self.trained.items()
+                if f"{name}.momentum" in stored or (weight in by_rule and f"{name}.exp_avg" not in stored)
+            }
+        )
+        self.updates.fill_(updates)
+        for name, moment in self.moments().items():
+            if name in stored:
+                moment.copy_(stored[name])
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for matrices in self.matrices_by_shape.values():
-            if used := [matrix for matrix in matrices if matrix.grad is not None]:
-                self.muon_step(used)
-        super().step()
+    def step(self, gradients: Sequence[Tensor | None], divisor: Tensor) -> Tensor:
+        """Takes those of `weights`, `divisor` times too large. Returns their norm; unless finite, nothing moves."""
+        pairs = list(zip(self.weights, gradients, strict=True))
+        gradient = torch.cat([flat(torch.zeros_like(weight) if each is None else each) for weight, each in pairs])
+        gradient = gradient.float() / divisor
+        norm = gradient.square().sum().sqrt()
+        is_finite = norm.isfinite()
+        if self.clip:
+            gradient = gradient * (self.clip / (norm + 1e-6)).clamp(max=1)
+        gradient, rate = torch.where(is_finite, gradient, 0), self.rate * is_finite
 
-    def muon_step(self, matrices: list[Any]) -> None:
-        group = self.param_groups[0]
-        momentum = group["betas"][0]
-        for matrix in matrices:
-            if not self.state[matrix]:
-                self.state[matrix]["momentum"] = torch.zeros_like(matrix)
-        gradients = [matrix.grad for matrix in matrices]
-        momenta = [self.state[matrix]["momentum"] for matrix in matrices]
-        torch._foreach_lerp_(momenta, gradients, 1 - momentum)
-        nesterov = torch.stack([as_rows(each) for each in torch._foreach_lerp(gradients, momenta, momentum)])
+        self.updates += is_finite
+        self.first.lerp_(gradient, (1 - self.betas[0]) * is_finite)
+        end = len(self.first) - len(self.second)
+        changes = self.muon(gradient[:end].lerp(self.first[:end], self.betas[0]), rate)
+        changes += self.adam(gradient[end:], self.first[end:], rate, is_finite)
 
-        _, rows, columns = nesterov.shape
-        update = orthogonalised(nesterov.mT if rows > columns else nesterov, self.matmul_dtype).float()
-        update = update.mT if rows > columns else update
-        update = update.reshape(-1, *matrices[0].movedim(1, -1).shape).movedim(-1, 2)
-        if group["weight_decay"]:
-            torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
-        # This factor gives the update AdamW's size, so that both share a learning rate (Liu et al. 2025).
-        torch._foreach_add_(matrices, update.unbind(), alpha=-group["lr"] * 0.2 * max(rows, columns) ** 0.5)
-        for matrix in matrices:
-            matrix.grad = None  # which hides it from AdamW
+        used = [index for index, each in enumerate(gradients) if each is not None]
+        weights: list[Tensor] = [self.weights[index] for index in used]
+        if self.weight_decay:
+            torch._foreach_mul_(weights, 1 - rate * self.weight_decay)
+        torch._foreach_sub_(weights, [changes[index] for index in used])
+        return norm
+
+    def adam(self, gradient: Tensor, first: Tensor, rate: Tensor, is_finite: Tensor) -> list[Tensor]:
+        """Kingma and Ba 2015, algorithm 1."""
+        self.second.lerp_(gradient.square(), (1 - self.betas[1]) * is_finite)
+        first_bias, second_bias = (1 - beta ** self.updates.clamp(min=1) for beta in self.betas)
+        change = rate / first_bias * first / ((self.second / second_bias).sqrt() + ADAM_EPSILON)
+        return per_weight(change, self.others)
+
+    def muon(self, nesterov: Tensor, rate: Tensor) -> list[Tensor]:
+        changes, start = [], 0
+        for batch in self.batches:
+            (short, long), wide = padded_sides(batch), []
+            for stack in batch:
+                x = nesterov[start : (start := start + len(stack) * stack[0].numel())]
+                x = x.view(len(stack), len(stack[0]), -1)
+                x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(self.matmul_dtype)
+                wide.append(x.mT if x.shape[1] > x.shape[2] else x)
+            together = torch.cat([F.pad(x, (0, long - x.shape[2], 0, short - x.shape[1])) for x in wide])
+            results = orthogonalised(together).split([len(stack) for stack in batch])
+            for stack, x, result in zip(batch, wide, results, strict=True):
+                _, rows, columns = x.shape
+                # This factor gives the update AdamW's size, so that both share a learning rate (Liu et al. 2025).
+                change = result[:, :rows, :columns].float() * (rate * 0.2 * columns**0.5)
+                changes += per_weight((change if rows == len(stack[0]) else change.mT).reshape(-1), stack)
+        return changes
+
+
+def per_weight(values: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """Views of values that lie end to end, each in the shape of its weight."""
+    parts = values.split([weight.numel() for weight in weights])
+    return [shaped(part, weight) for part, weight in zip(parts, weights, strict=True)]

@@ -73,7 +73,7 @@ class StopRequest:
         )
         with ExitStack() as hooks:
             hooks.enter_context(trainer.model.denoiser.register_forward_pre_hook(check))
-            if is_alone and is_stateless and not trainer.plan.compile:
+            if is_alone and is_stateless and not trainer.compiler.is_on:
                 for module in trainer.denoiser.modules():
                     hooks.enter_context(module.register_forward_pre_hook(check))
                 for parameter in trainer.learner.optimizer.trained.values():

@@ -1,7 +1,7 @@
 """The training loop, and its step."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
 from typing import Any
 
 import torch
@@ -9,22 +9,24 @@ from accelerate import Accelerator
 
 from trainer import hardware
 from trainer.config.run import Plan
-from trainer.data.augmentation import augmented, whole_shifts
-from trainer.data.batches import Draws, Examples, Stream
+from trainer.data.batches import Examples
 from trainer.data.order import Purpose, derived_seed
+from trainer.data.stream import Draws, Stream
 from trainer.diffusion.denoiser import Denoiser
-from trainer.errors import DivergedError, StoppedError
+from trainer.errors import StoppedError
 from trainer.models.codecs import Codec
 from trainer.ranks import Ranks
-from trainer.sampling.pipeline import Pipeline, condition_of
+from trainer.sampling.pipeline import Pipeline
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.run_folder import Row
 from trainer.training.callback import Callback, checked_figures, named_callbacks, stored_state
 from trainer.training.clock import UNTIMED_STEPS, Clock
+from trainer.training.compiler import Compiler
 from trainer.training.dropout import set_dropout_rate
-from trainer.training.learner import Learner, Pass
-from trainer.training.losses import MOST_BAD_STEPS, Losses
-from trainer.training.objective import Batch, Denoising, Objective
+from trainer.training.learner import Learner
+from trainer.training.losses import MOST_UNREAD_STEPS, Losses
+from trainer.training.objective import Denoising, Objective
+from trainer.training.passes import Passes
 from trainer.training.schedule import Schedule
 
 
@@ -43,10 +45,18 @@ class Trainer:
         codec: Codec,
         classes: tuple[str, ...] = (),
         passes: int = 1,
+        compiles: bool = False,
     ) -> None:
         self.denoiser, self.objective, self.examples, self.plan = denoiser, objective, examples, plan
-        self.callbacks, self.accelerator, self.ranks, self.passes = callbacks, accelerator, ranks, passes
-        self.learner = Learner(denoiser, objective, plan, accelerator)
+        self.callbacks, self.accelerator, self.ranks = callbacks, accelerator, ranks
+        device, size = accelerator.device, plan.batch // ranks.count
+        share = slice(ranks.index * size, (ranks.index + 1) * size)
+        self.compiler = Compiler(compiles, plan.cuda_graphs)
+        self.stream = Stream(
+            examples, plan.batch, device, share, plan.seed, plan.dataset.flip, plan.diffusion.label_dropout
+        )
+        self.passes = Passes(examples, plan, classes, share, passes, device, self.compiler)
+        self.learner = Learner(denoiser, objective, plan, accelerator, self.compiler)
         self.model = Pipeline(self.learner.average.ema_model, codec, plan, classes)
         """Samples from the averaged weights."""
         self.step = self.first_step = 0
@@ -75,16 +85,15 @@ class Trainer:
                 if self.step and not self.stop_reason:
                     self.run_callbacks(recorded)
                     self.stop_reason = None  # or a callback that stopped the run at this step would do so for ever
-                batches = self.batches()
+                batches = stack.enter_context(closing(self.batches()))
                 while not (self.is_finished or self.stop_reason):
                     with self.clock.timing("data"):
                         draws = next(batches)
                     with self.clock.timing("steps"):
                         self.advance(draws)
                     self.schedule.spend(self.clock.lap(), is_counted=self.step > self.first_step + UNTIMED_STEPS)
-                    if self.is_finished or self.step % MOST_BAD_STEPS == 0:
-                        self.losses.read(self.ranks)
-                    self.check_divergence(self.is_finished)
+                    if self.is_finished or len(self.losses.unread) >= MOST_UNREAD_STEPS:
+                        self.read_losses(is_last=self.is_finished)
                     self.run_callbacks()
             except (StoppedError, KeyboardInterrupt) as stopped:
                 self.stop_reason, self.is_stepping = str(stopped) or "an interrupt", False
@@ -112,54 +121,32 @@ class Trainer:
         torch.default_generator.manual_seed(seed)
         hardware.global_generator(self.accelerator.device).manual_seed(seed)
 
-    def batches(self) -> Iterator[Draws]:
-        plan = self.plan
-        stream = Stream(self.examples, plan.batch, plan.seed, plan.dataset.flip, plan.diffusion.label_dropout)
-        return iter(self.accelerator.prepare(stream.loader(self.step)))
+    def batches(self) -> Generator[Draws, None, None]:
+        return self.stream.from_step(self.step)
 
     def advance(self, draws: Draws) -> None:
-        if self.plan.cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
+        """The step. It only queues work for the device; `read_losses` finds out later how that went."""
         self.is_stepping = True
-        figures = self.learner.update(self.passes_of(draws), self.learning_rate(self.step))
+        self.compiler.begin_step()
+        passes = self.passes.of(draws, self.step)
+        self.seed_torch(Purpose.GLOBAL)
+        figures = self.learner.update(passes, self.learning_rate(self.step))
         if self.step % self.plan.log.every == 0:
             self.losses.window = {}
-        if figures:
-            self.losses.add(figures, watched="loss" if type(self.objective) is Denoising else "denoising")
-        else:
-            self.losses.skip()
         self.step, self.states_before, self.is_stepping = self.step + 1, {}, False
-
-    def passes_of(self, draws: Draws) -> list[Pass]:
-        """This rank's share of the step's batch, in as many parts as it takes passes."""
-        plan, augmentation = self.plan, None
-        clean = self.examples.clean(draws.columns["image"], draws.flip)
-        if chance := plan.diffusion.augment_at(self.regularization):
-            augmentation = draws.augmentation(chance)
-            if plan.model.autoencoder and plan.diffusion.augment == "auto":
-                augmentation = whole_shifts(augmentation, *clean.shape[2:])
-            clean = augmented(clean, augmentation)
-        labels = draws.columns["label"].masked_fill(draws.hides_label, -1)
-        condition = condition_of(plan, self.model.classes, labels, augmentation)
-        # Every rank draws the whole batch's noise, which costs less than a generator per image would.
-        hardware.global_generator(clean.device).manual_seed(derived_seed(plan.seed, Purpose.NOISE, self.step))
-        noise = torch.randn(plan.batch, *clean.shape[1:], device=clean.device).chunk(self.ranks.count)[self.ranks.index]
-        self.seed_torch(Purpose.GLOBAL)
-
-        def one_pass(part: slice) -> Pass:
-            columns = {name: column[part] for name, column in draws.columns.items()}
-            batch = Batch(clean[part], noise[part], draws.quantile[part], condition[part], columns, self.step)
-            return batch, draws.dropout_key[part]
-
-        size = len(clean) // self.passes
-        return [one_pass(slice(start, start + size)) for start in range(0, len(clean), size)]
+        self.losses.add(self.step, figures)
+        if self.compiler.is_new and self.compiler.settle(self.ranks):
+            self.learner.copy_main_rank()
 
     def learning_rate(self, step: int) -> float:
         return self.plan.optimizer.lr * self.schedule.factor(self.plan, step)
 
-    def check_divergence(self, is_last: bool) -> None:
-        if divergence := self.losses.divergence(self.step, is_last, may_skip=bool(self.accelerator.scaler)):
-            raise DivergedError(f"training diverged: {divergence}")
+    def read_losses(self, is_last: bool = False) -> Losses:
+        """Waits for the device, and raises if training has diverged. All ranks must call it."""
+        with self.clock.timing("steps"):
+            self.losses.read(self.ranks, watched="loss" if type(self.objective) is Denoising else "denoising")
+        self.losses.check(self.step, is_last, may_skip=self.learner.loss_scale.dynamic)
+        return self.losses
 
     def stop(self, reason: str = "a callback") -> None:
         """Saves and ends this launch after this step's callbacks. Call it on all ranks."""
@@ -172,24 +159,25 @@ class Trainer:
     def regularize(self, strength: float) -> None:
         """From 0 to 1, for whichever of dropout and augmentation is `auto`."""
         self.regularization = strength
+        self.passes.set_augmentation(self.plan.diffusion.augment_at(strength))
         if self.plan.model.dropout == "auto":
             set_dropout_rate(self.denoiser, self.plan.model.dropout_at(strength))
 
     def memory_advice(self) -> AbstractContextManager[None]:
         return hardware.memory_advice(
             f"training at --batch {self.plan.batch}. Lower --batch, or keep it and pass "
-            f"--accumulate {2 * self.passes}, which trains the same model in smaller passes."
+            f"--accumulate {2 * self.passes.count}, which trains the same model in smaller passes."
         )
 
     def counters(self) -> dict[str, Any]:
         """All that a checkpoint holds besides tensors. Callbacks are as they were before they ran at this step."""
-        scaler, named = self.accelerator.scaler, named_callbacks(self.callbacks)
+        named = named_callbacks(self.callbacks)
         states = {name: self.states_before.get(id(each), stored_state(each)) for name, each in named.items()}
         return {
             "losses": self.losses.stored(),
             "schedule": self.schedule.stored(),
             "regularization": self.regularization,
-            "loss_scaler": scaler.state_dict() if scaler else None,
+            "loss_scaler": self.learner.loss_scale.stored(),
             "callbacks": {name: state for name, state in states.items() if state},
         }
 
@@ -198,8 +186,8 @@ class Trainer:
         if self.ranks.count > 2:
             # DDP regroups its gradients after the first pass, which changes the order in which three or more ranks
             # add them. With that pass spent here, a resumed run adds as the uninterrupted one did.
-            self.learner.accumulate_gradients(self.passes_of(next(self.batches())))
-            self.learner.optimizer.zero_grad()
+            self.compiler.begin_step()
+            self.learner.gradients(self.passes.of(next(self.batches()), self.step))
         if checkpoint is None:
             return
         counters = checkpoint.manifest["counters"]

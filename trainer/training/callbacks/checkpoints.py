@@ -24,7 +24,7 @@ from trainer.storage import checkpoint
 from trainer.storage.copy_history import CopyHistory
 from trainer.storage.run_folder import RunFolder
 from trainer.training.callback import Callback, is_multiple
-from trainer.training.callbacks.timing import is_checked, is_evaluated
+from trainer.training.callbacks.timing import is_checked, is_evaluated, is_learning
 from trainer.training.stopping import StopRequest
 from trainer.training.trainer import Trainer
 
@@ -81,8 +81,8 @@ class Checkpoints(Callback):
             ) from None
         except Exception:
             # A callback's bug leaves the weights sound. Several ranks could not agree on saving them.
-            if trainer.ranks.count == 1 and not (trainer.is_stepping or trainer.losses.skipped_in_a_row):
-                with suppress(Exception):
+            with suppress(Exception):
+                if trainer.ranks.count == 1 and not trainer.is_stepping and is_learning(trainer):
                     self.save(trainer)
             if self.writing:  # whatever else has gone wrong, a checkpoint that is on its way is worth having
                 wait([self.writing], timeout=SECONDS_TO_FINISH_AFTER_FAILURE)
@@ -97,7 +97,7 @@ class Checkpoints(Callback):
         is_asked = self.poll(trainer) or is_periodic
         is_measured = is_checked(trainer, self.workload) or is_evaluated(trainer, self.workload)
         # Weights that give no finite gradient must not push the good checkpoints out.
-        return trainer.is_finished or is_measured or (is_asked and not trainer.losses.skipped_in_a_row)
+        return trainer.is_finished or is_measured or (is_asked and is_learning(trainer))
 
     def poll(self, trainer: Trainer) -> bool:
         """Acts on what only some ranks have seen, and says whether the clock asks for a save.
@@ -125,8 +125,7 @@ class Checkpoints(Callback):
             return
         self.wait()
         self.buffers = trainer.learner.buffer_names()
-        trainer.losses.read(trainer.ranks)
-        if trainer.losses.is_exploding:  # such weights must not push the good checkpoints out
+        if trainer.read_losses().is_exploding:  # such weights must not push the good checkpoints out
             return
         share = share_of(trainer.learner.tensors(), trainer.ranks.index, trainer.ranks.count)
         snapshot = {name: tensor.to("cpu", copy=True) for name, tensor in share.items()}

@@ -20,12 +20,12 @@ class Log(Callback):
         return True
 
     def run(self, trainer: Trainer) -> Row:
-        plan, step, losses = trainer.plan, trainer.step, trainer.losses
+        plan, step = trainer.plan, trainer.step
         self.progress.total = plan.steps
         self.progress.advance(step - self.progress.done)
         if not (trainer.is_finished or is_multiple(step, plan.log.every)):
             return {}
-        losses.read(trainer.ranks)
+        losses = trainer.read_losses()
         row = losses.means() | {
             "learning_rate": trainer.learning_rate(step - 1),
             "epoch": step * plan.batch / len(trainer.examples),

@@ -40,6 +40,7 @@ class Pace(Callback):
         return is_timed and trainer.step >= max(self.next_look, trainer.first_step + UNTIMED_STEPS)
 
     def run(self, trainer: Trainer) -> Row:
+        trainer.read_losses()  # until the device has caught up, the clock has only timed the queueing
         self.next_look, steps = trainer.ranks.from_main(lambda: self.look(trainer))
         if steps:
             end_at(trainer, steps, self.workload)
@@ -55,7 +56,10 @@ class Pace(Callback):
         self.timed_seconds += now - earlier[1]
         self.step_seconds.append((now - earlier[1]) / (trainer.step - earlier[0]))
         pause = min(LOOK_SHARE * budget, MOST_SECONDS_BETWEEN_LOOKS)
-        return trainer.step + min(trainer.step, math.ceil(pause / self.step_seconds[-1])), self.new_end(trainer, budget)
+        steps, every = min(trainer.step, math.ceil(pause / self.step_seconds[-1])), trainer.plan.log.every
+        # At a step that is logged, the device is waited for anyway.
+        next_look = (trainer.step + steps) // every * every if steps >= every else trainer.step + steps
+        return next_look, self.new_end(trainer, budget)
 
     def new_end(self, trainer: Trainer, budget: float) -> int | None:
         plan, schedule, typical = trainer.plan, trainer.schedule, statistics.median(self.step_seconds)
