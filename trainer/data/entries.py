@@ -29,17 +29,21 @@ class Remark(IntFlag):
 
 class Decoded(NamedTuple):
     look: int
+    """A hash that an image shares with its mirror."""
     remarks: int
     pixels: bytes
+
+    @classmethod
+    def of(cls, pixels: np.ndarray, remarks: int = 0) -> "Decoded":
+        content = pixels.tobytes()
+        return cls(min(content_id(content), content_id(pixels[:, ::-1].tobytes())), int(remarks), content)
 
 
 class Prepared(NamedTuple):
     name: str
     label: str | None
     id: int
-    look: int
-    remarks: int
-    pixels: bytes
+    image: Decoded
 
 
 Kind = Literal["unreadable", "ignored", "missing"]
@@ -81,8 +85,3 @@ def reading(name: object, *errors: type[Exception]) -> Iterator[None]:
 
 def content_id(content: bytes) -> int:
     return xxh3_64_intdigest(content)
-
-
-def look_of(pixels: np.ndarray) -> int:
-    """A hash that an image shares with its mirror."""
-    return min(content_id(pixels.tobytes()), content_id(pixels[:, ::-1].tobytes()))

@@ -2,20 +2,52 @@
 
 import math
 import os
-from collections import deque
+import threading
+from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import LifoQueue
+from contextlib import suppress
+from pathlib import Path
 
-from trainer.data.entries import Encoded, Prepared, Skipped, content_id
+import numpy as np
+
+from trainer.data.entries import Decoded, Encoded, Prepared, Skipped, content_id
 from trainer.data.framing import Framing
-from trainer.data.reuse import Reusable
+from trainer.data.image_set import PIXELS, RECORD, RECORDS
 from trainer.data.worker import Worker
 from trainer.text import cause
 
 Entry = Encoded | Prepared | Skipped
 BATCH_ENTRIES = 128
 BATCH_BYTES = 4_000_000
+
+
+class Reusable:
+    """Pixels that need no second decoding: those of a killed preparation, and of the set before its files changed."""
+
+    def __init__(self, folders: Iterable[Path], shape: tuple[int, int, int]) -> None:
+        self.shape = shape
+        self.indexes: list[tuple[Path, np.ndarray, np.ndarray, np.ndarray]] = []
+        for folder in folders:
+            with suppress(OSError):
+                records = np.fromfile(folder / RECORDS, RECORD)
+                rows = np.argsort(records["id"])
+                self.indexes.append((folder / PIXELS, records, rows, records["id"][rows]))
+
+    def find(self, image_id: int) -> Decoded | None:
+        size = math.prod(self.shape)
+        for file, records, rows, ids in self.indexes:
+            place = ids.searchsorted(np.uint64(image_id))
+            if place < len(ids) and ids[place] == image_id:
+                row = int(rows[place])
+                _, look, _, remarks = records[row].item()
+                # A kill or a power cut can leave a record whose pixels never reached the disk, or only in part.
+                with suppress(OSError, ValueError), file.open("rb", buffering=0) as stream:
+                    stream.seek(row * size)
+                    image = Decoded.of(np.frombuffer(stream.read(size), np.uint8).reshape(self.shape), remarks)
+                    if image.look == look:
+                        return image
+        return None
 
 
 def usable_cores() -> int:
@@ -47,7 +79,7 @@ def decode_batch(batch: list[Entry], worker: Worker, earlier: Reusable) -> list[
             done[place] = Skipped(entry.name, cause(error), "unreadable")
             continue
         if known := earlier.find(image_id := content_id(content)):
-            done[place] = Prepared(entry.name, entry.label, image_id, *known)
+            done[place] = Prepared(entry.name, entry.label, image_id, known)
         else:
             waiting.append((place, entry, image_id, content))
     results = worker.decode([content for *_, content in waiting])
@@ -55,7 +87,7 @@ def decode_batch(batch: list[Entry], worker: Worker, earlier: Reusable) -> list[
         if isinstance(result, str):
             done[place] = Skipped(entry.name, result, "unreadable")
         else:
-            done[place] = Prepared(entry.name, entry.label, image_id, *result)
+            done[place] = Prepared(entry.name, entry.label, image_id, result)
     return [done[place] for place in range(len(batch))]
 
 
@@ -63,28 +95,22 @@ def decode_all(
     entries: Iterable[Entry], framing: Framing, earlier: Reusable
 ) -> Generator[Prepared | Skipped, None, None]:
     """Threads read the files, which overlaps a network file system's delays, and each drives one worker."""
-    workers = [Worker(framing) for _ in range(usable_cores())]
-    idle: LifoQueue[Worker] = LifoQueue()
-    for worker in workers:
-        idle.put(worker)
+    cores = usable_cores()
+    threads = ThreadPoolExecutor(cores)
+    workers: dict[int, Worker] = defaultdict(lambda: Worker(framing))  # by thread
+    pending: deque[Future[list[Prepared | Skipped]]] = deque()
 
     def run(batch: list[Entry]) -> list[Prepared | Skipped]:
-        worker = idle.get()
-        try:
-            return decode_batch(batch, worker, earlier)
-        finally:
-            idle.put(worker)
+        return decode_batch(batch, workers[threading.get_ident()], earlier)
 
-    threads = ThreadPoolExecutor(len(workers))
-    pending: deque[Future[list[Prepared | Skipped]]] = deque()
     try:
         for batch in batched(entries, math.prod(framing.shape)):
             pending.append(threads.submit(run, batch))
-            if len(pending) > 2 * len(workers):
+            if len(pending) > 2 * cores:
                 yield from pending.popleft().result()
         while pending:
             yield from pending.popleft().result()
     finally:
         threads.shutdown(cancel_futures=True)
-        for worker in workers:
+        for worker in workers.values():
             worker.stop()

@@ -25,8 +25,7 @@ from trainer.data.cache_files import PARTIAL, SET, remove_set
 from trainer.data.entries import Contents, Prepared, Skipped
 from trainer.data.framing import Framing
 from trainer.data.image_set import FILES, PIXELS, ImageSet
-from trainer.data.pool import decode_all
-from trainer.data.reuse import Reusable
+from trainer.data.pool import Reusable, decode_all
 from trainer.data.sources.hub import HubUnavailable
 from trainer.data.sources.locate import Located, locate
 from trainer.data.writer import write_set

@@ -7,7 +7,7 @@ import numpy as np
 
 from trainer.config.dataset import DatasetConfig
 from trainer.data.cache import sets_folder
-from trainer.data.entries import Contents, Prepared, Source, content_id, look_of
+from trainer.data.entries import Contents, Decoded, Prepared, Source, content_id
 from trainer.data.image_list import ImageList, hashes_of
 from trainer.data.image_set import ImageSet
 from trainer.data.prepare import family_of, first_whole, framing_of, prepare
@@ -66,8 +66,7 @@ def assembled(wanted: ImageList, supplies: Sequence[Supply], size: tuple[int, in
 
     def entries() -> Iterator[Prepared]:
         for place, name, entry in zip(places.tolist(), found.names(), found.entries, strict=True):
-            pixels = pixels_at(place, supplies)
-            yield Prepared(name, classes[entry["label"]], int(entry["id"]), look_of(pixels), 0, pixels.tobytes())
+            yield Prepared(name, classes[entry["label"]], int(entry["id"]), Decoded.of(pixels_at(place, supplies)))
 
     source = Source(str(content_id(found.entries.tobytes())), lambda: Contents(len(found), entries()))
     return prepare((f"the run in {wanted.file.parent.absolute()}", lambda: source), size, options)

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from trainer.data.entries import Decoded, look_of
+from trainer.data.entries import Decoded
 from trainer.data.framing import Framing
 from trainer.text import cause
 
@@ -86,10 +86,9 @@ def serve() -> None:
 
     def attempt(content: bytes, framing: Framing) -> Decoded | str:
         try:
-            pixels, remarks = decode(content, framing)
+            return Decoded.of(*decode(content, framing))
         except Exception as error:  # damaged files raise errors of every type
             return cause(error)
-        return Decoded(look_of(pixels), int(remarks), pixels.tobytes())
 
     with suppress(*DIED):
         os.write(answers.fileno(), b"ready\n")

@@ -49,8 +49,8 @@ def write_set(
                 files[SKIPPED].write(f"{line}\n".encode())
             else:
                 name_end += files[NAMES].write(printable(entry.name).encode())
-                files[PIXELS].write(entry.pixels)
-                files[RECORDS].write(PACKED_RECORD.pack(entry.id, entry.look, name_end, entry.remarks))
+                files[PIXELS].write(entry.image.pixels)
+                files[RECORDS].write(PACKED_RECORD.pack(entry.id, entry.image.look, name_end, entry.image.remarks))
                 numbers.append(met.setdefault(entry.label, len(met)))
 
         spelt = [label and printable(composed(label)) for label in met]

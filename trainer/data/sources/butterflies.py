@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from trainer.data.entries import Contents, Prepared, Source, content_id, look_of
+from trainer.data.entries import Contents, Decoded, Prepared, Source, content_id
 from trainer.data.framing import Framing
 
 COUNT = 2000
@@ -209,6 +209,6 @@ def butterflies(framing: Framing, with_labels: bool) -> Source:
             species = SPECIES[index % len(SPECIES)].__name__
             pixels = framing.finish(framing.resize(draw(index, side, background), (side, side)))
             name, label = f"{species}/{index:04d}.png", species if with_labels else None
-            yield Prepared(name, label, content_id(b"butterfly %d" % index), look_of(pixels), 0, pixels.tobytes())
+            yield Prepared(name, label, content_id(b"butterfly %d" % index), Decoded.of(pixels))
 
     return Source(STAMP, lambda: Contents(COUNT, entries()))

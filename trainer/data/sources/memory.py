@@ -22,7 +22,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128
 from trainer.config.dataset import DatasetConfig
 from trainer.data.colour import DEEP_MODES
 from trainer.data.decode import framed, orientation_of
-from trainer.data.entries import Contents, Prepared, Source, content_id, look_of
+from trainer.data.entries import Contents, Decoded, Prepared, Source, content_id
 from trainer.data.formats import SUFFIX
 from trainer.data.framing import Framing
 from trainer.data.sources.arrays import Levels, as_array, as_picture, checked, is_image, require_several
@@ -175,9 +175,8 @@ class Rows:
                 picture = checked(row.get(image), place)
                 if isinstance(picture, np.ndarray):
                     picture = as_picture(picture, black)
-                pixels, remarks = framed(picture, framing)
                 name = label_text(row.get(label) if label else None, place, classes)
-                yield Prepared(f"{index:06d}", name, hash_of(picture), look_of(pixels), remarks, pixels.tobytes())
+                yield Prepared(f"{index:06d}", name, hash_of(picture), Decoded.of(*framed(picture, framing)))
 
         return Contents(len(self.hashes), entries(), notes)
 
