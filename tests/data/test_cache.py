@@ -142,7 +142,7 @@ def test_lack_of_space_before_and_during(data, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("trainer.data.writer.os", SimpleNamespace(fsync=full))
+    monkeypatch.setattr("trainer.data.image_set.os", SimpleNamespace(fsync=full))
     with pytest.raises(UserError, match=r"No space left.*IMAGO_CACHE"):
         load(data)
     assert not list(cache_root().glob("*/*/*"))

@@ -2,18 +2,22 @@
 
 import json
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import os
+import struct
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from trainer.data.entries import Kind, Remark, Skipped
+from trainer.data.entries import Kind, Prepared, Remark, Skipped
 from trainer.errors import UserError
-from trainer.text import cause, counted, listed
+from trainer.text import cause, composed, counted, listed, printable
 
 MANIFEST = "manifest.json"
 PIXELS = "pixels.bin"
@@ -24,6 +28,7 @@ SKIPPED = "skipped.jsonl"
 FILES = (PIXELS, RECORDS, NAMES, LABELS, SKIPPED, MANIFEST)  # the manifest comes last, as it marks a whole set
 CONTACT_SHEET = "contact-sheet.png"
 RECORD = np.dtype([("id", "<u8"), ("look", "<u8"), ("name_end", "<i8"), ("remarks", "u1")])
+PACKED_RECORD = struct.Struct("<QQqB")
 
 UNREADABLE_LIMIT = 0.05
 NAMED_IN_SUMMARY = 5
@@ -33,38 +38,28 @@ def mapped(file: Path, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.memmap(file, dtype, "r", shape=shape) if math.prod(shape) else np.empty(shape, dtype)
 
 
-@dataclass(frozen=True, eq=False)
 class ImageSet:
-    folder: Path
-    source: str
-    pixels: np.ndarray
-    """(N, H, W, C) uint8, memory-mapped."""
-    labels: np.ndarray
-    """(N,) int64 indexes into `classes`; -1 where an image has none."""
-    classes: tuple[str, ...]
-    notes: tuple[str, ...]
-    """How the source was understood."""
-    skipped_counts: dict[Kind, int]
-    records: np.ndarray
+    def __init__(self, folder: Path) -> None:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        for name, size in manifest["files"].items():
+            if (folder / name).stat().st_size != size:
+                raise ValueError(f"{name} has the wrong size")
+        self.folder = folder
+        self.source: str = manifest["source"]
+        self.pixels = mapped(folder / PIXELS, np.uint8, tuple(manifest["shape"]))
+        """(N, H, W, C) uint8, memory-mapped."""
+        self.labels = np.fromfile(folder / LABELS, "<i8")
+        """(N,) int64 indexes into `classes`; -1 where an image has none."""
+        self.classes: tuple[str, ...] = tuple(manifest["classes"])
+        self.notes: tuple[str, ...] = tuple(manifest["notes"])
+        """How the source was understood."""
+        self.skipped_counts: dict[Kind, int] = manifest["skipped"]
+        self.records = mapped(folder / RECORDS, RECORD, (len(self),))
 
     @classmethod
     def open(cls, folder: Path) -> "ImageSet":
         try:
-            manifest = json.loads((folder / MANIFEST).read_bytes())
-            for name, size in manifest["files"].items():
-                if (folder / name).stat().st_size != size:
-                    raise ValueError(f"{name} has the wrong size")
-            count = manifest["shape"][0]
-            return cls(
-                folder=folder,
-                source=manifest["source"],
-                pixels=mapped(folder / PIXELS, np.uint8, tuple(manifest["shape"])),
-                labels=np.fromfile(folder / LABELS, "<i8"),
-                classes=tuple(manifest["classes"]),
-                notes=tuple(manifest["notes"]),
-                skipped_counts=manifest["skipped"],
-                records=mapped(folder / RECORDS, RECORD, (count,)),
-            )
+            return cls(folder)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise UserError(f"cannot open the prepared images in {folder}: {cause(error)}") from None
 
@@ -146,3 +141,55 @@ class ImageSet:
             if len(rows):
                 lines.append(f"{counted(len(rows), noun)} {fate}: {self.some_names(rows)}")
         return lines
+
+
+def class_order(name: str) -> tuple[float, str]:
+    """Numbered classes come in the order of their numbers."""
+    return (float(name) if name.isdecimal() else float("inf")), name
+
+
+def lookalike_notes(classes: Iterable[str]) -> list[str]:
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[name.casefold().strip()].append(name)
+    alike = [" and ".join(names) for names in spellings.values() if len(names) > 1]
+    return [f"Kept as separate classes, though spelt alike: {listed(alike)}"] if alike else []
+
+
+def write_set(
+    folder: Path, entries: Iterable[Prepared | Skipped], shape: tuple[int, int, int], source: str, notes: list[str]
+) -> None:
+    """`notes` is read after the last entry. Everything is on the disk when this returns."""
+    met: dict[str | None, int] = {}  # labels, numbered in the order of their first image
+    numbers = array("i")
+    skipped = dict.fromkeys(get_args(Kind), 0)
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
+        name_end = 0
+        for entry in entries:
+            if isinstance(entry, Skipped):
+                skipped[entry.kind] += 1
+                line = json.dumps([printable(entry.file), printable(entry.reason), entry.kind])
+                files[SKIPPED].write(f"{line}\n".encode())
+            else:
+                name_end += files[NAMES].write(printable(entry.name).encode())
+                files[PIXELS].write(entry.image.pixels)
+                files[RECORDS].write(PACKED_RECORD.pack(entry.id, entry.image.look, name_end, entry.image.remarks))
+                numbers.append(met.setdefault(entry.label, len(met)))
+
+        spelt = [label and printable(composed(label)) for label in met]
+        classes = sorted({name for name in spelt if name}, key=class_order)
+        places = {name: place for place, name in enumerate(classes)}
+        files[LABELS].write(np.array([places[name] if name else -1 for name in spelt], "<i8")[numbers].data)
+        manifest = {
+            "source": source,
+            "shape": [len(numbers), *shape],
+            "classes": classes,
+            "notes": [printable(note) for note in notes + lookalike_notes(classes)],
+            "skipped": skipped,
+            "files": {name: file.tell() for name, file in files.items() if name != MANIFEST},
+        }
+        files[MANIFEST].write(json.dumps(manifest, indent=1).encode())
+        for file in files.values():
+            file.flush()
+            os.fsync(file.fileno())

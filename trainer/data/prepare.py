@@ -24,11 +24,10 @@ from trainer.data.cache import ELSEWHERE, partial_folder, require_space, sets_fo
 from trainer.data.cache_files import PARTIAL, SET, remove_set
 from trainer.data.entries import Contents, Prepared, Skipped
 from trainer.data.framing import Framing
-from trainer.data.image_set import FILES, PIXELS, ImageSet
+from trainer.data.image_set import FILES, PIXELS, ImageSet, write_set
 from trainer.data.pool import Reusable, decode_all
 from trainer.data.sources.hub import HubUnavailable
 from trainer.data.sources.locate import Located, locate
-from trainer.data.writer import write_set
 from trainer.errors import UserError
 from trainer.files import publish
 from trainer.progress import Progress
