@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from trainer.claim import is_in_use
-from trainer.data.cache import SETS, cache_root
-from trainer.data.cache_files import OWN_PATHS, files_in, is_own, remove
+from trainer.data.cache import OWN_PATHS, SETS, cache_root, files_in, is_own, remove
 from trainer.data.image_set import ImageSet
 from trainer.errors import UserError
 from trainer.text import cause, counted, format_bytes, printable

@@ -20,8 +20,16 @@ from PIL import ImageColor
 
 from trainer.claim import Claim, ClaimLostError, claim_when_free
 from trainer.config.dataset import DatasetConfig
-from trainer.data.cache import ELSEWHERE, partial_folder, require_space, sets_folder, share_if_equal
-from trainer.data.cache_files import PARTIAL, SET, remove_set
+from trainer.data.cache import (
+    ELSEWHERE,
+    PARTIAL,
+    SET,
+    partial_folder,
+    remove_set,
+    require_space,
+    sets_folder,
+    share_if_equal,
+)
 from trainer.data.entries import Contents, Prepared, Skipped
 from trainer.data.framing import Framing
 from trainer.data.image_set import FILES, PIXELS, ImageSet, write_set
