@@ -34,9 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from trainer.data import inspection
     from trainer.data.image_set import CONTACT_SHEET
+    from trainer.data.inspection import contact_sheet, png_files, save_images
     from trainer.data.pictures import save_picture
     from trainer.data.prepare import prepare
-    from trainer.data.saving import contact_sheet, png_files, save_images
 
     size, options = read_flags(arguments, Options).size, read_flags(arguments, DatasetConfig, "dataset.")
     sheet: Path | None = arguments.sheet

@@ -1,13 +1,21 @@
-"""The full account of an image set, for people and for programs."""
+"""What `imago inspect` shows of an image set: its full account, for people and for programs, and its pictures."""
 
-from pathlib import Path
+import math
+from collections import Counter
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from trainer.data.entries import Remark
 from trainer.data.image_set import ImageSet
-from trainer.text import counted
+from trainer.data.order import evenly_spaced
+from trainer.data.pictures import grid, to_pil
+from trainer.text import composed, counted
+
+SHEET_SIDE = 1024  # pixels, roughly
+MOST_PER_SIDE = 16
 
 
 def as_json(images: ImageSet, sheet: Path | None) -> dict[str, Any]:
@@ -44,3 +52,40 @@ def as_lines(images: ImageSet, sheet: Path | None) -> list[str]:
     if sheet:
         lines.append(f"Contact sheet: {sheet}")
     return lines
+
+
+def contact_sheet(images: ImageSet) -> Image.Image:
+    """Images from evenly across the set, class by class."""
+    per_side = min(MOST_PER_SIDE, max(4, SHEET_SIDE // max(images.pixels.shape[1:3])))
+    count = min(len(images), per_side**2)
+    rows = np.argsort(images.labels, kind="stable")[evenly_spaced(len(images), count)]
+    return grid(images.pixels[rows], math.ceil(math.sqrt(count)))
+
+
+def png_names(names: list[str]) -> list[str]:
+    """The extension is replaced, or kept where two names would collide, also on a file system that ignores case."""
+
+    def key(name: str) -> str:
+        return composed(name).casefold()
+
+    replaced = [f"{name.removesuffix(PurePosixPath(name).suffix)}.png" for name in names]
+    claims = Counter(map(key, replaced))
+    taken = {name for name, count in claims.items() if count == 1}
+    for row, name in enumerate(names):
+        if claims[key(replaced[row])] > 1:
+            replaced[row], copy = f"{name}.png", 1
+            while key(replaced[row]) in taken:
+                copy += 1
+                replaced[row] = f"{name}.{copy}.png"
+            taken.add(key(replaced[row]))
+    return replaced
+
+
+def png_files(images: ImageSet, folder: Path) -> list[Path]:
+    return [folder / name for name in png_names([images.name(row) for row in range(len(images))])]
+
+
+def save_images(images: ImageSet, files: list[Path]) -> None:
+    for file, pixels in zip(files, images.pixels, strict=True):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        to_pil(pixels).save(file)
