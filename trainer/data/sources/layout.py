@@ -40,17 +40,17 @@ def in_other_split(name: str, chosen: str) -> Skipped:
     return Skipped(name, f"outside the split {chosen}")
 
 
-def shard_split(names: Sequence[str], wanted: str | None, notes: list[str]) -> tuple[str, set[str]]:
-    """The split to read and its shards, from paths such as `data/train-00000-of-00002.parquet` or `val/0.tar`."""
+def shard_split(names: Sequence[str], wanted: str | None) -> tuple[str, set[str], list[str]]:
+    """The split to read, its shards and notes, from paths like `data/train-00000-of-00002.parquet` or `val/0.tar`."""
     splits = {name: next((word for word in re.findall("[a-z]+", name.lower()) if word in SPLITS), "") for name in names}
     found = set(splits.values())
     named = found - {""}
     if not (is_split_layout(named) or (wanted in named and len(found) > 1)):
         require_no_split(None if found == {wanted} else wanted)
-        return "", set(names)
+        return "", set(names), []
     chosen = choose_split(named, wanted)
-    notes.append(split_note(chosen, {split or "the shards that name no split" for split in found}))
-    return chosen, {name for name in names if splits[name] == chosen}
+    note = split_note(chosen, {split or "the shards that name no split" for split in found})
+    return chosen, {name for name in names if splits[name] == chosen}, [note]
 
 
 def folder_of(name: str) -> str:
