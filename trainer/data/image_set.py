@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, get_args
+from typing import IO, Any, get_args
 
 import numpy as np
 
@@ -34,7 +34,7 @@ UNREADABLE_LIMIT = 0.05
 NAMED_IN_SUMMARY = 5
 
 
-def mapped(file: Path, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
+def mapped(file: Path | IO[bytes], dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.memmap(file, dtype, "r", shape=shape) if math.prod(shape) else np.empty(shape, dtype)
 
 

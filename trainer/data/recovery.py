@@ -1,6 +1,10 @@
-"""Finds the images on a run's list in this machine's cache, and puts them together when no one set has them all."""
+"""Finds the images on a run's list in its source or this node's cache, and joins them if no one set has them all."""
 
+import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +15,9 @@ from trainer.data.entries import Contents, Decoded, Prepared, Source, content_id
 from trainer.data.image_list import ImageList, hashes_of
 from trainer.data.image_set import ImageSet
 from trainer.data.prepare import family_of, first_whole, framing_of, prepare
+from trainer.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 class Supply(NamedTuple):
@@ -28,24 +35,68 @@ def pixels_at(place: int, supplies: Sequence[Supply]) -> np.ndarray:
     return next(supply.pixels[supply.rows[place]] for supply in supplies if supply.rows[place] >= 0)
 
 
-def cached_sets(size: tuple[int, int], options: DatasetConfig) -> Iterator[ImageSet]:
-    """Every whole set of this framing, from any source, since a run's data may have had other places."""
-    framing = framing_of(size, options)
+@dataclass(frozen=True)
+class Origin:
+    """A source of a run's images, and how to read it."""
+
+    source: str | None
+    size: tuple[int, int]
+    options: DatasetConfig
+    commit: str | None = None
+    """At which the run read it from the Hub."""
+    is_required: bool = False
+    """The command names it for the first time, so if it cannot be read, the name is wrong."""
+
+    def read(self) -> ImageSet:
+        if self.commit:
+            with suppress(UserError):  # the commit can be erased, while the branch still has the images
+                return prepare(self.source, self.size, self.options.model_copy(update={"revision": self.commit}))
+        return prepare(self.source, self.size, self.options)
+
+
+@dataclass(frozen=True)
+class Search:
+    """What one node has found."""
+
+    folders: list[Path]
+    """The sets that hold images on the list, the fullest first."""
+    is_complete: bool
+    current: Path | None = None
+    """The set that the source gives now."""
+    problem: str | None = None
+    """Why it gives none."""
+
+
+def search(wanted: ImageList, origin: Origin) -> Search:
+    # A commit cannot change, so there is nothing to ask the Hub.
+    if origin.commit and (cached := search_cache(wanted, origin)).is_complete:
+        return cached
+    try:
+        current = origin.read()
+    except (UserError, OSError) as error:
+        if origin.is_required:
+            raise
+        return replace(search_cache(wanted, origin), problem=str(error).rstrip("."))
+    for line in current.summary():
+        logger.info("%s", line)
+    if (wanted.rows_in(current) >= 0).all():
+        return Search([current.folder], True, current.folder)
+    return replace(search_cache(wanted, origin), current=current.folder)
+
+
+def search_cache(wanted: ImageList, origin: Origin) -> Search:
+    """Looks in every whole set of this framing, from any source, since a run's data may have had other places."""
+    framing, held = framing_of(origin.size, origin.options), {}
     for folder in sorted(sets_folder().glob("*/*")):
         images = None if folder.name.startswith("partial-") else first_whole([folder])
         if images and folder.parent == family_of(images.source, framing):
-            yield images
-
-
-def sets_holding(wanted: ImageList, candidates: Sequence[ImageSet]) -> list[ImageSet]:
-    """A few of the candidates that together hold as many of the images as all do, the fullest first."""
-    held = {images: wanted.rows_in(images) >= 0 for images in candidates}
-    chosen, found = [], np.zeros(len(wanted), bool)
+            held[images] = wanted.rows_in(images) >= 0
+    folders, found = [], np.zeros(len(wanted), bool)
     for images in sorted(held, key=lambda each: (-held[each].sum(), each.classes != wanted.classes, len(each))):
         if (held[images] & ~found).any():
-            chosen.append(images)
+            folders.append(images.folder)
             found |= held[images]
-    return chosen
+    return Search(folders, bool(found.all()))
 
 
 def edited_files(wanted: ImageList, is_lost: np.ndarray, current: ImageSet) -> dict[int, tuple[int, int, int]]:
@@ -59,7 +110,7 @@ def edited_files(wanted: ImageList, is_lost: np.ndarray, current: ImageSet) -> d
     return {place: hashes_of(current, rows[key]) for place, key in zip(places, keys, strict=True) if key in rows}
 
 
-def assembled(wanted: ImageList, supplies: Sequence[Supply], size: tuple[int, int], options: DatasetConfig) -> ImageSet:
+def assembled(wanted: ImageList, supplies: Sequence[Supply], origin: Origin) -> ImageSet:
     """A new set in the cache, of those images on the list that any supply has."""
     places = np.flatnonzero(is_supplied(wanted, supplies))
     found, classes = wanted[places], (*wanted.classes, None)
@@ -69,4 +120,4 @@ def assembled(wanted: ImageList, supplies: Sequence[Supply], size: tuple[int, in
             yield Prepared(name, classes[entry["label"]], int(entry["id"]), Decoded.of(pixels_at(place, supplies)))
 
     source = Source(str(content_id(found.entries.tobytes())), lambda: Contents(len(found), entries()))
-    return prepare((f"the run in {wanted.file.parent.absolute()}", lambda: source), size, options)
+    return prepare((f"the run in {wanted.file.parent.absolute()}", lambda: source), origin.size, origin.options)

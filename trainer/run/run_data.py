@@ -15,10 +15,11 @@ from trainer.data.entries import content_id
 from trainer.data.image_list import ImageList
 from trainer.data.image_set import ImageSet
 from trainer.data.prepare import prepare
+from trainer.data.recovery import Origin
 from trainer.data.selection import Part, Selection, fingerprint_of, select
 from trainer.errors import UserError
 from trainer.ranks import Ranks
-from trainer.run.recall import Origin, recall
+from trainer.run.recall import recall
 from trainer.storage.pins import Pins
 
 logger = logging.getLogger(__name__)
