@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import random
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -10,14 +9,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from trainer import hardware
 from trainer.config.flags import flatten
 from trainer.config.precedence import given_options
 from trainer.config.run import Config
-from trainer.data.sources.memory import offered
+from trainer.data.sources.memory import keeping_random_states, offered
 from trainer.errors import UserError
 from trainer.models.registry import Constructor
 from trainer.progress import logging_to_console
@@ -87,15 +85,13 @@ def check_parts(network: object, objective: object, callbacks: Sequence[object])
 @contextmanager
 def leaving_torch_as_found() -> Iterator[None]:
     """The random states, and the process-wide settings that training tunes."""
-    python, numpy, threads = random.getstate(), np.random.get_state(), torch.get_num_threads()
+    threads = torch.get_num_threads()
     benchmark, deterministic = torch.backends.cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
     gpus = range(torch.cuda.device_count() if hardware.default_device().type == "cuda" else 0)
     try:
-        with torch.random.fork_rng(devices=gpus), torch.inference_mode(False), torch.enable_grad():
+        with keeping_random_states(gpus), torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
         torch.set_num_threads(threads)
         torch.backends.cudnn.benchmark = benchmark
         if torch.are_deterministic_algorithms_enabled() != deterministic:

@@ -7,7 +7,7 @@ import os
 import random
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -69,17 +69,14 @@ def require_indexed(data: Any) -> None:
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+def keeping_random_states(gpus: Iterable[int] = ()) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
     try:
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed the GPUs too
-        yield
+        with torch.random.fork_rng(gpus):
+            yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def hash_of(value: Any) -> int:
@@ -133,7 +130,10 @@ class Rows:
         if isinstance(self.data, np.ndarray | torch.Tensor) or type(self.data) is list:
             item = self.data[index]  # no transform runs, and seeding takes longer than all the rest
         else:
-            with seeded(seed):
+            with keeping_random_states():
+                random.seed(seed)
+                np.random.seed(seed)
+                torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed the GPUs too
                 item = self.data[index]
         if isinstance(item, Mapping):
             self.has_columns = True
