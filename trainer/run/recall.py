@@ -54,7 +54,7 @@ def recall(ranks: Ranks, wanted: ImageList, origin: Origin, same_set: bool) -> t
         return supplies, np.unpackbits(np.stack([masks[rank] for rank in leaders]), axis=1, count=len(listed)) > 0
 
     supplies, owned = take_stock(wanted)
-    is_lost = ~owned.any(axis=0)
+    is_lost = ~np.any(owned, axis=0)
     current = next((images for images in sets if images.folder == main.current), None)
     edits = ranks.from_main(lambda: edited_files(wanted, is_lost, current) if current and is_lost.any() else {})
     changes = Changes(wanted, current, main.problem, is_lost, np.isin(np.arange(len(wanted)), list(edits)))
@@ -66,7 +66,7 @@ def recall(ranks: Ranks, wanted: ImageList, origin: Origin, same_set: bool) -> t
         supplies, owned = take_stock(used)
 
     images, rows = None, np.full(len(used), -1)
-    if count := owned.any(axis=0).sum():
+    if count := np.any(owned, axis=0).sum():
         whole = next((each for each, own in zip(sets, supplies, strict=True) if (own.rows >= 0).sum() == count), None)
         if (owned != owned[0]).any():
             supplies.append(exchange(ranks, supplies, leaders, owned, (*origin.size, origin.options.channels)))
@@ -90,7 +90,7 @@ def exchange(
     ranks: Ranks, supplies: Sequence[Supply], leaders: Sequence[int], owned: np.ndarray, shape: tuple[int, int, int]
 ) -> Supply:
     """Sends images from the leaders that have them to those that do not, and returns what this rank has received."""
-    is_unsent = ~owned.all(axis=0)
+    is_unsent = ~np.all(owned, axis=0)
     is_needed = ~owned[leaders.index(ranks.index)] if ranks.index in leaders else np.zeros_like(is_unsent)
     rows, count, most = np.full(len(is_unsent), -1), 0, max(1, BYTES_PER_MESSAGE // math.prod(shape))
     # On disk, as a node with an empty cache may need the whole set.
