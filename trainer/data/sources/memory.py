@@ -7,7 +7,7 @@ import os
 import random
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128
 from trainer.config.dataset import DatasetConfig
 from trainer.data.colour import DEEP_MODES
 from trainer.data.decode import framed, orientation_of
-from trainer.data.entries import Contents, Prepared, Source, content_id, look_of
+from trainer.data.entries import Contents, Decoded, Prepared, Source, content_id
 from trainer.data.formats import SUFFIX
 from trainer.data.framing import Framing
 from trainer.data.sources.arrays import Levels, as_array, as_picture, checked, is_image, require_several
@@ -69,17 +69,14 @@ def require_indexed(data: Any) -> None:
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+def keeping_random_states(gpus: Iterable[int] = ()) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
     try:
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed the GPUs too
-        yield
+        with torch.random.fork_rng(gpus):
+            yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def hash_of(value: Any) -> int:
@@ -133,7 +130,10 @@ class Rows:
         if isinstance(self.data, np.ndarray | torch.Tensor) or type(self.data) is list:
             item = self.data[index]  # no transform runs, and seeding takes longer than all the rest
         else:
-            with seeded(seed):
+            with keeping_random_states():
+                random.seed(seed)
+                np.random.seed(seed)
+                torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed the GPUs too
                 item = self.data[index]
         if isinstance(item, Mapping):
             self.has_columns = True
@@ -175,9 +175,8 @@ class Rows:
                 picture = checked(row.get(image), place)
                 if isinstance(picture, np.ndarray):
                     picture = as_picture(picture, black)
-                pixels, remarks = framed(picture, framing)
                 name = label_text(row.get(label) if label else None, place, classes)
-                yield Prepared(f"{index:06d}", name, hash_of(picture), look_of(pixels), remarks, pixels.tobytes())
+                yield Prepared(f"{index:06d}", name, hash_of(picture), Decoded.of(*framed(picture, framing)))
 
         return Contents(len(self.hashes), entries(), notes)
 
