@@ -16,6 +16,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import transforms

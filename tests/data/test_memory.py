@@ -203,6 +203,12 @@ def test_columns_and_splits_of_hugging_face_sets():
     assert "using test" in images.notes[0]
 
 
+def test_a_column_called_bytes_does_not_hide_the_labels():
+    for label in ("cat", "dog"):
+        rows = {"bytes": [encoded(picture) for picture in PICTURES], "label": [label, "bird"] * 3}
+        assert load(datasets.Dataset.from_dict(rows)).classes == ("bird", label)
+
+
 def test_a_table_of_paths_follows_its_files(tmp_path):
     paths = datasets.Dataset.from_dict({"image": [str(tmp_path / "a.png")]}).cast_column("image", datasets.Image())
     for level in (1, 2):

@@ -98,8 +98,8 @@ class Stream:
     def from_step(self, first: int) -> Generator[Draws, None, None]:
         step_bytes = len(range(self.batch)[self.share]) * self.examples.array[0].nbytes
         length = min(MOST_BLOCK_STEPS, max(1, BLOCK_BYTES // step_bytes))
+        length, readers = (length, READERS) if self.resident is None else (MOST_BLOCK_STEPS, 1)
         ahead: deque[Future[Block]] = deque()
-        readers = READERS if self.resident is None else 1
         threads = ThreadPoolExecutor(readers, "imago-reader")
         try:
             for start in count(first, length):

@@ -4,6 +4,7 @@ import io
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -18,13 +19,13 @@ from trainer.config.model import SamplingConfig
 from trainer.config.run import Config
 from trainer.data.augmentation import AUGMENTATIONS
 from trainer.data.batches import to_pixels
-from trainer.data.order import Purpose, generator
 from trainer.data.pictures import grid, to_pil
 from trainer.diffusion.denoiser import Denoiser
 from trainer.diffusion.guidance import guided_estimate
 from trainer.diffusion.samplers import SAMPLERS
 from trainer.errors import NonFiniteSamplesError, UserError
 from trainer.models.codecs import Codec
+from trainer.sampling.noise import sampling_noise
 
 SHOWN_SIDE = 96
 # A CPU is fastest while its activations fit in cache; a GPU wants far more at once.
@@ -131,20 +132,13 @@ class Pipeline:
     def states(
         self, indices: Sequence[int], seed: int, label: Labels = None, noise: Tensor | None = None, **sampling: Any
     ) -> Iterator[Tensor]:
-        """One batch at the start and after every denoising step, scaled to about the range of clean data.
-
-        Each sample has a generator of its own, so its noise does not depend on the others.
-        """
+        """One batch at the start and after every denoising step, scaled to about the range of clean data."""
         settings = self.settings(sampling)
-        generators = [generator(seed, Purpose.SAMPLE, index) for index in indices]
+        fresh_noise = partial(next, sampling_noise(seed, indices, self.shape, self.device))
         cycle = self.label_indices(label)
         labels = torch.tensor([cycle[index % len(cycle)] for index in indices], device=self.device)
         condition = condition_of(self.config, self.classes, labels)
         guidance = settings.guidance if self.classes and self.config.diffusion.label_dropout else 1
-
-        def fresh_noise() -> Tensor:
-            drawn = np.stack([each.standard_normal(self.shape, dtype=np.float32) for each in generators])
-            return torch.from_numpy(drawn).to(self.device)
 
         def denoise(x: Tensor, sigma: float) -> Tensor:
             estimate = guided_estimate(self.denoiser, x, sigma, condition, guidance)

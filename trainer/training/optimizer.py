@@ -10,14 +10,15 @@ from torch import Tensor, nn
 
 from trainer.config.training import OptimizerPlan
 
-ITERATIONS, ADAM_EPSILON = 5, 1e-8
+ADAM_EPSILON = 1e-8
 Stack = list[nn.Parameter]
 """Matrices of one shape."""
 
 
-def orthogonalised(x: Tensor) -> Tensor:
-    """Brings the singular values of each wide matrix from (0, 1] near 1, by Newton-Schulz (Jordan et al. 2024)."""
-    for _ in range(ITERATIONS):
+def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Brings the singular values of each wide matrix near 1, by the Newton-Schulz iteration of Jordan et al. 2024."""
+    x = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(dtype)
+    for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
     return x
@@ -161,10 +162,9 @@ class MuonAdamW(nn.Module):
             for stack in batch:
                 x = nesterov[start : (start := start + len(stack) * stack[0].numel())]
                 x = x.view(len(stack), len(stack[0]), -1)
-                x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(self.matmul_dtype)
                 wide.append(x.mT if x.shape[1] > x.shape[2] else x)
             together = torch.cat([F.pad(x, (0, long - x.shape[2], 0, short - x.shape[1])) for x in wide])
-            results = orthogonalised(together).split([len(stack) for stack in batch])
+            results = orthogonalised(together, self.matmul_dtype).split([len(stack) for stack in batch])
             for stack, x, result in zip(batch, wide, results, strict=True):
                 _, rows, columns = x.shape
                 # This factor gives the update AdamW's size, so that both share a learning rate (Liu et al. 2025).

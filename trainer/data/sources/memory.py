@@ -90,7 +90,8 @@ def hash_of(value: Any) -> int:
             return hash_of(array.tolist())
         return xxh3_64_intdigest(array.tobytes(), content_id(f"{array.dtype.str}{array.shape}".encode()))
     if isinstance(value, dict):
-        return hash_of(value.get("bytes") or list(value.items()))  # an Image cell's path matters only without bytes
+        is_image_cell = value.keys() <= {"bytes", "path"}  # whose path matters only without bytes
+        return hash_of((is_image_cell and value.get("bytes")) or list(value.items()))
     if isinstance(value, list | tuple):
         return content_id(repr([hash_of(part) for part in value]).encode())
     if isinstance(value, str) and SUFFIX.search(value) and os.path.isfile(value):  # noqa: PTH113
