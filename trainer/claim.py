@@ -5,7 +5,6 @@ its process is; a job elsewhere is dead when its file stops changing. Clocks are
 """
 
 import errno
-import json
 import logging
 import os
 import re
@@ -21,7 +20,7 @@ from typing import Any, Self
 import psutil
 
 from trainer.errors import UserError
-from trainer.files import write_json
+from trainer.files import read_json, write_json
 from trainer.launcher import launcher
 
 logger = logging.getLogger(__name__)
@@ -47,13 +46,6 @@ def machine() -> str:
     """Containers can share a host name and still not see each other's processes."""
     namespace = Path("/proc/self/ns/pid")
     return f"{socket.gethostname()} {namespace.readlink() if namespace.exists() else ''}"
-
-
-def read(file: Path) -> dict[str, Any] | None:
-    try:
-        return json.loads(file.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
 
 
 class Claim:
@@ -96,15 +88,12 @@ class Claim:
         while not self.released.wait(HEARTBEAT_SECONDS):
             self.record["beat"] += 1
             with suppress(OSError):  # a full disk is reported by whoever needs the space
-                if not self.is_lost():
+                if self.file.exists():  # a lost claim stays lost
                     write_json(self.file, self.record)
 
-    def is_lost(self) -> bool:
-        """True if this job was frozen for so long that another took the folder, or if the folder was moved."""
-        return not self.file.exists()
-
     def check(self) -> None:
-        if self.is_lost():
+        """Raises if this job was frozen for so long that another took the folder, or if the folder was moved."""
+        if not self.file.exists():
             raise ClaimLostError(f"{self.folder} was moved, or taken over by another job, so this one writes no more")
 
     def outlast_others(self) -> None:
@@ -114,8 +103,8 @@ class Claim:
 
     def outlast(self, other: Path) -> None:
         """Returns once the job behind `other` is gone. Raises if it is at work."""
-        first, deadline = read(other), time.monotonic() + SILENCE_SECONDS
-        while first and (record := read(other)) and not self.is_known_dead(record):
+        first, deadline = read_json(other), time.monotonic() + SILENCE_SECONDS
+        while first and (record := read_json(other)) and not self.is_known_dead(record):
             is_here = record["machine"] == self.record["machine"]
             is_overdue = time.monotonic() > deadline
             if is_here and not is_alive(record["launcher"]):
@@ -136,11 +125,8 @@ class Claim:
         if record["machine"] == self.record["machine"]:
             # A claim in a copy of the folder belongs to the original.
             return not is_alive(record["process"]) or record["folder"] != self.record["folder"]
-        return (
-            record["job"] is not None
-            and record["job"] == self.record["job"]
-            and (record["restarts"] < self.record["restarts"])
-        )
+        is_same_job = record["job"] is not None and record["job"] == self.record["job"]
+        return is_same_job and record["restarts"] < self.record["restarts"]
 
 
 def is_in_use(folder: Path) -> bool:

@@ -4,7 +4,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,14 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or holds no JSON object. A disk that cannot be read still raises."""
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from trainer.config.run import Config
 from trainer.errors import UserError
-from trainer.files import flush, write_json
+from trainer.files import flush, read_json, write_json
 from trainer.storage.version import FORMAT, check_format
 
 logger = logging.getLogger(__name__)
@@ -60,11 +60,9 @@ class Checkpoint:
     @classmethod
     def verified(cls, path: Path) -> "Checkpoint":
         """Raises DamagedError for wrong or missing bytes only: an unreadable disk says nothing of the checkpoint."""
-        try:
-            manifest = json.loads((path / MANIFEST).read_bytes())
-            recorded = manifest.pop("sha256", None)
-        except (FileNotFoundError, ValueError, AttributeError, TypeError):
-            raise DamagedError(f"{path / MANIFEST} is missing or unreadable") from None
+        if not (manifest := read_json(path / MANIFEST)):
+            raise DamagedError(f"{path / MANIFEST} is missing or unreadable")
+        recorded = manifest.pop("sha256", None)
         check_format(manifest, path)
         if content_hash(manifest) != recorded:
             raise DamagedError(f"{path / MANIFEST} does not match its hash")
@@ -102,8 +100,8 @@ def milestones(root: Path) -> set[int]:
     """The steps that were milestones under the options that they were saved with."""
     found = set()
     for step, path in published(root).items():
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # a damaged one says nothing
-            every = json.loads((path / MANIFEST).read_bytes())["config"]["checkpoint"]["milestones"]
+        with suppress(KeyError, TypeError):  # a damaged one says nothing
+            every = read_json(path / MANIFEST)["config"]["checkpoint"]["milestones"]
             if every and step % every == 0:
                 found.add(step)
     return found

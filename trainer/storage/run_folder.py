@@ -5,7 +5,6 @@ import re
 import threading
 from collections.abc import Container, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from trainer.config.flags import validate
 from trainer.config.precedence import read_yaml
 from trainer.config.run import PLANNED, Config
 from trainer.errors import UserError
-from trainer.files import replacing, write_json
+from trainer.files import read_json, replacing, write_json
 from trainer.storage.version import FORMAT, check_format
 
 Row = dict[str, Any]
@@ -47,45 +46,18 @@ def best_row(rows: Iterable[Row]) -> Row | None:
     return min(comparable_rows(rows), key=lambda row: row["held_out_error"], default=None)
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
-
-    @property
-    def config_file(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def status_file(self) -> Path:
-        return self.path / "status.json"
-
-    @property
-    def metrics_file(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def images_file(self) -> Path:
-        return self.path / "images.jsonl"
-
-    @property
-    def report_file(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def stop_file(self) -> Path:
-        return self.path / "STOP"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def samples(self) -> Path:
-        return self.path / "samples"
-
-    @property
-    def animation(self) -> Path:
-        return self.samples / "trajectory.gif"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.yaml"
+        self.status_file = path / "status.json"
+        self.metrics_file = path / "metrics.jsonl"
+        self.images_file = path / "images.jsonl"
+        self.report_file = path / "report.html"
+        self.stop_file = path / "STOP"
+        self.checkpoints = path / "checkpoints"
+        self.samples = path / "samples"
+        self.animation = self.samples / "trajectory.gif"
 
     def picture(self, name: str) -> Path:
         return self.samples / f"{name}.png"
@@ -122,11 +94,7 @@ class RunFolder:
 
     def status(self) -> dict[str, Any]:
         """Holds `state` (running, stopped, failed or finished), because launchers do not pass exit codes on."""
-        try:
-            status = json.loads(self.status_file.read_bytes())
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return {}
-        status = status if isinstance(status, dict) else {}
+        status = read_json(self.status_file)
         check_format(status, self.status_file)
         return status
 
@@ -168,10 +136,8 @@ class RunFolder:
         """Forgets the rows and pictures after `step`, which are about to be trained again, and returns the rest."""
         rows = [row for row in self.metrics() if row["step"] <= step]
         self.write_metrics(rows)
-        named = (
-            (path, re.fullmatch(r"(?:step|neighbours)_(\d{8,})\.png", path.name)) for path in self.samples.glob("*")
-        )
-        stale = [path for path, match in named if match and int(match[1]) > step]
+        numbered = (re.fullmatch(r"(?:step|neighbours)_(\d{8,})\.png", path.name) for path in self.samples.glob("*"))
+        stale = [self.samples / match[0] for match in numbered if match and int(match[1]) > step]
         if not is_finished:
             stale += [self.picture("final"), self.picture("trajectory"), self.animation]
         if not step:

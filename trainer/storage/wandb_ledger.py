@@ -1,11 +1,9 @@
 """What a run folder remembers about its W&B run from one attempt to the next."""
 
-import json
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from trainer.files import write_json
+from trainer.files import read_json, write_json
 
 
 @dataclass
@@ -24,9 +22,7 @@ class WandbLedger:
     @classmethod
     def read(cls, folder: Path, run_id: str) -> "WandbLedger":
         file = folder / "wandb" / f"{run_id}.json"
-        with suppress(FileNotFoundError, ValueError):
-            return cls(file, **json.loads(file.read_bytes()))
-        return cls(file)
+        return cls(file, **read_json(file))
 
     def write(self) -> None:
         self.file.parent.mkdir(exist_ok=True)
