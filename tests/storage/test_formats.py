@@ -9,8 +9,8 @@ from PIL import Image
 
 import trainer
 from tests.support.runs import imago, losses, saved_steps, status
+from trainer.storage import FORMAT
 from trainer.storage.run_folder import RunFolder
-from trainer.storage.version import FORMAT
 
 STORED = Path(__file__).with_name("formats")
 every_format = pytest.mark.parametrize(

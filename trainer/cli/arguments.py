@@ -4,11 +4,12 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trainer.storage.saved_model import SavedModel
+
 if TYPE_CHECKING:
     import torch
 
     from trainer.sampling.pipeline import Pipeline
-    from trainer.storage.saved_model import SavedModel
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
 
@@ -22,16 +23,15 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=["auto", "bf16", "fp16", "fp32"], default="auto", help="Of the network.")
 
 
-def open_source(arguments: argparse.Namespace) -> "SavedModel":
-    from trainer.storage.choice import announce
-    from trainer.storage.opening import open_model
+def open_source(arguments: argparse.Namespace) -> SavedModel:
+    from trainer.storage.opening import announce, open_model
 
     model = open_model(arguments.source, arguments.best, arguments.newest)
     announce(model)
     return model
 
 
-def pipeline_of(model: "SavedModel", arguments: argparse.Namespace, device: "torch.device | None" = None) -> "Pipeline":
+def pipeline_of(model: SavedModel, arguments: argparse.Namespace, device: "torch.device | None" = None) -> "Pipeline":
     from trainer import hardware
     from trainer.sampling.loading import build_pipeline
 

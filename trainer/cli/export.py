@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     from trainer.data.pictures import grid
     from trainer.evaluation.layouts import class_rows
     from trainer.sampling.sharing import SAMPLES, write_shared
-    from trainer.storage.diffusers_format import INDEX, check_exportable, import_diffusers
+    from trainer.storage.diffusers_format import INDEX, check_exportable
     from trainer.storage.export import AUTOENCODER, WEIGHTS
 
     model = open_source(arguments)
@@ -44,7 +44,6 @@ def run(arguments: argparse.Namespace) -> None:
         logger.warning("The folders were taken off the paths in --model.options, which the export must not reveal.")
     if as_diffusers:
         check_exportable(model.config)
-        import_diffusers()
         if model.classes:
             logger.warning("A DDPMPipeline takes no class, so it will draw from all %d together.", len(model.classes))
     with TemporaryDirectory() as scratch:

@@ -9,14 +9,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from os.path import expanduser, realpath
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from trainer.cli.arguments import PICTURE_SUFFIXES
 from trainer.errors import UserError
+from trainer.storage.saved_model import SavedModel
 from trainer.text import HUB_ID
-
-if TYPE_CHECKING:
-    from trainer.storage.saved_model import SavedModel
 
 MODEL_SUBFOLDERS = ("checkpoints", "checkpoints/*", "autoencoder", "unet", "scheduler")
 
@@ -80,7 +77,7 @@ def model_files(*sources: object) -> Iterator[Path]:
             yield from (file for file in files if file.suffix.lower() not in PICTURE_SUFFIXES)
 
 
-def model_inputs(source: str, model: "SavedModel") -> Iterator[Path]:
+def model_inputs(source: str, model: SavedModel) -> Iterator[Path]:
     """A model's own files, and those that it was made from."""
     from trainer.sampling.sharing import SAMPLES
 

@@ -4,15 +4,12 @@ import argparse
 import logging
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from trainer.cli.arguments import add_model_arguments, natural, open_source, picture_path, pipeline_of, positive
 from trainer.cli.outputs import check_outputs, model_inputs
 from trainer.config.flags import add_flags, given_flags, read_flags
 from trainer.config.model import SamplingConfig
-
-if TYPE_CHECKING:
-    from trainer.storage.saved_model import SavedModel
+from trainer.storage.saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
 TRAJECTORY_SAMPLES, PICTURE_FRAMES, ANIMATION_FRAMES = 8, 11, 40
@@ -48,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     logger.info("Wrote %s", ", ".join([*[f"{len(files)} images to {out}"] * bool(out), *map(str, pictures)]))
 
 
-def draw(model: "SavedModel", arguments: argparse.Namespace, files: list[Path]) -> None:
+def draw(model: SavedModel, arguments: argparse.Namespace, files: list[Path]) -> None:
     import numpy as np
 
     from trainer.data.pictures import grid, save_picture, to_pil

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.errors import UserError
-from trainer.storage.hub_models import local_folder
+from trainer.storage.hub_models import fetch
 from trainer.text import cause
 
 DINOV2 = "facebook/dinov2-small"
@@ -59,7 +59,7 @@ def dinov2(weights: str | None, image_size: tuple[int, int], device: torch.devic
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     try:
-        folder = local_folder(weights or DINOV2)
+        folder, _ = fetch(weights or DINOV2)
         model, report = Dinov2Model.from_pretrained(folder, use_safetensors=True, output_loading_info=True)
         if report["missing_keys"]:
             raise ValueError(f"it lacks {len(report['missing_keys'])} of DINOv2's weights")

@@ -24,12 +24,10 @@ from trainer.run.run_data import RunData, origins
 from trainer.sampling.loading import build_codec, network_type
 from trainer.storage.autoencoder import find_autoencoder
 from trainer.storage.checkpoint import Checkpoint
-from trainer.storage.choice import announce
 from trainer.storage.hub_models import fetch
-from trainer.storage.opening import open_model
-from trainer.storage.pins import Pin, Pins, at_commit
+from trainer.storage.opening import announce, open_model
 from trainer.storage.run_folder import RunFolder
-from trainer.storage.saved_model import SavedModel
+from trainer.storage.saved_model import Pin, Pins, SavedModel, at_commit
 
 
 class Inputs(NamedTuple):

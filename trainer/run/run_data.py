@@ -19,7 +19,7 @@ from trainer.data.selection import Part, Selection, fingerprint_of, select
 from trainer.errors import UserError
 from trainer.ranks import Ranks
 from trainer.run.recall import Origin, recall
-from trainer.storage.pins import Pins
+from trainer.storage.saved_model import Pins
 
 logger = logging.getLogger(__name__)
 

@@ -16,11 +16,9 @@ from trainer.models.codecs import Autoencoder, Codec
 from trainer.models.registry import Constructor, NetworkType
 from trainer.sampling.pipeline import Pipeline, condition_names
 from trainer.storage.autoencoder import find_autoencoder
-from trainer.storage.choice import announce
 from trainer.storage.diffusers_format import read_autoencoder
-from trainer.storage.opening import open_model
-from trainer.storage.pins import Pin
-from trainer.storage.saved_model import SavedModel
+from trainer.storage.opening import announce, open_model
+from trainer.storage.saved_model import Pin, SavedModel
 
 
 def build_process(options: DiffusionConfig, shape: tuple[int, int, int]) -> Process:

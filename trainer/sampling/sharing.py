@@ -7,7 +7,6 @@ from pathlib import Path
 import jinja2
 
 from trainer.config.section import format_size
-from trainer.models.networks.diffusers import unet_arguments
 from trainer.storage.diffusers_format import write_pipeline
 from trainer.storage.export import write_export
 from trainer.storage.saved_model import SavedModel
@@ -23,9 +22,7 @@ def as_text(value: object) -> str:
 def write_shared(model: SavedModel, folder: Path, diffusers: bool = False) -> None:
     """The card shows the folder's samples.png, or else the run's own preview of this step."""
     if diffusers:
-        channels, network = model.config.dataset.channels, model.config.model
-        arguments = unet_arguments(channels, channels, network.widths or (), network.depth)
-        write_pipeline(model, arguments | network.options, folder)
+        write_pipeline(model, folder)
     else:
         write_export(model, folder)
     if model.run and model.run.preview(model.step).exists() and not (folder / SAMPLES).exists():

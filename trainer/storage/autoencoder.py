@@ -8,7 +8,7 @@ from typing import Any
 from trainer.errors import UserError
 from trainer.storage.checkpoint import content_hash, file_hash
 from trainer.storage.hub_models import fetch
-from trainer.storage.pins import Pin, at_commit
+from trainer.storage.saved_model import Pin, at_commit
 from trainer.text import cause
 
 CONFIG, WEIGHTS = "config.json", "diffusion_pytorch_model"

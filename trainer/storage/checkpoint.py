@@ -19,7 +19,7 @@ from torch import Tensor
 from trainer.config.run import Config
 from trainer.errors import UserError
 from trainer.files import flush, read_json, write_json
-from trainer.storage.version import FORMAT, check_format
+from trainer.storage import FORMAT, check_format
 
 logger = logging.getLogger(__name__)
 MANIFEST = "manifest.json"

@@ -2,22 +2,36 @@
 
 import inspect
 import json
-from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from trainer.config.flags import validate
+from trainer.config.flags import Options, validate
 from trainer.config.run import Config
 from trainer.errors import UserError
 from trainer.extras import import_diffusers
-from trainer.storage.diffusers_scheduler import build_scheduler, read_scheduler, refuse
+from trainer.models.networks.diffusers import unet_arguments
 from trainer.storage.saved_model import SavedModel
+from trainer.text import cause
 
-INDEX = "model_index.json"
+INDEX, SCHEDULER = "model_index.json", "scheduler_config.json"
 UNET = "network.unet."
 # These have options of their own, or are fixed by the wrapper.
 NOT_PASSED_ON = ("sample_size", "in_channels", "out_channels", "block_out_channels", "layers_per_block", "dropout")
 CLASS_SETTINGS = ("class_embed_type", "num_class_embeds")
+SCHEDULES = {"linear": "linear", "squaredcos_cap_v2": "cosine"}
+PREDICTIONS = {"epsilon": "noise", "v_prediction": "velocity", "sample": "clean"}
+# Samplers of one and the same model: its network sees √ᾱ·clean + √(1-ᾱ)·noise, and the index of ᾱ among the betas.
+# LCM, TCD, unCLIP and CogVideoX have betas too, but their networks are distilled or trained on other noise levels.
+DDPM_SAMPLERS = (
+    *("DDPM", "DDPMParallel", "DDIM", "DDIMParallel", "PNDM", "RePaint", "LMSDiscrete", "HeunDiscrete"),
+    *("EulerDiscrete", "EulerAncestralDiscrete", "KDPM2Discrete", "KDPM2AncestralDiscrete", "SASolver"),
+    *("DPMSolverMultistep", "DPMSolverSinglestep", "DPMSolverSDE", "DEISMultistep", "UniPCMultistep"),
+)
+# How a DDPMScheduler samples. Training does not depend on these, so they only pass from a pipeline to its exports.
+SAMPLING_SETTINGS = (
+    *("variance_type", "clip_sample", "clip_sample_range", "timestep_spacing", "steps_offset"),
+    *("thresholding", "dynamic_thresholding_ratio", "sample_max_value"),
+)
 
 
 def pretrained(kind: str, folder: Path) -> Any:
@@ -44,7 +58,7 @@ def read_pipeline(folder: Path, origin: str) -> SavedModel:
     )
     parts = json.loads((folder / INDEX).read_bytes())
     _, scheduler = parts.get("scheduler") or (None, None)
-    process, settings = read_scheduler(import_diffusers(), scheduler_folder, scheduler, origin)
+    process, settings = read_scheduler(scheduler_folder, scheduler, origin)
     unet = pretrained("UNet2DModel", unet_folder)
     network = unet.config
     unsupported = {
@@ -54,7 +68,8 @@ def read_pipeline(folder: Path, origin: str) -> SavedModel:
         f"{network.time_embedding_type} time embeddings": network.time_embedding_type != "positional",
     }
     refuse(unsupported, origin)
-    passed_on = {name for name in network if not name.startswith("_")} - {*NOT_PASSED_ON, *CLASS_SETTINGS}
+    # Old configs carry keys that today's class no longer takes.
+    passed_on = (network.keys() & defaults_of(type(unet))) - {*NOT_PASSED_ON, *CLASS_SETTINGS}
     options = {
         "recipe": "diffusers",
         "size": network.sample_size,
@@ -62,7 +77,7 @@ def read_pipeline(folder: Path, origin: str) -> SavedModel:
         "model.kind": "diffusers",
         "model.widths": network.block_out_channels,
         "model.depth": network.layers_per_block,
-        "model.options": {name: network[name] for name in sorted(passed_on) if name in unet_parameters(unet)},
+        "model.options": {name: network[name] for name in sorted(passed_on)},
         "optimizer.kind": "adamw",
         **process,
         "sampling.sampler": "ddim",
@@ -72,9 +87,45 @@ def read_pipeline(folder: Path, origin: str) -> SavedModel:
     return SavedModel(validate(Config, options), classes=(), weights=weights, step=0, origin=origin, scheduler=settings)
 
 
-def unet_parameters(unet: Any) -> Container[str]:
-    """Old configs carry keys that today's class no longer takes."""
-    return inspect.signature(type(unet).__init__).parameters
+def read_scheduler(folder: Path, indexed: str | None, origin: str) -> tuple[Options, dict[str, Any]]:
+    """Our options for its process, and its sampling settings. `indexed` is its class in the pipeline's index."""
+    diffusers = import_diffusers()
+    try:
+        stored = json.loads((folder / SCHEDULER).read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read the {SCHEDULER} of {origin}: {cause(error)}") from None
+    kinds = [kind for kind in (indexed, stored.get("_class_name")) if kind] or ["DDPMScheduler"]
+    refuse({f"a {kind}": kind.removesuffix("Scheduler") not in DDPM_SAMPLERS for kind in kinds}, origin)
+
+    # Old configs lack the newer keys, and the classes differ in their defaults.
+    settings = defaults_of(diffusers.DDPMScheduler) | defaults_of(getattr(diffusers, kinds[0])) | stored
+    schedule, prediction = settings["beta_schedule"], settings["prediction_type"]
+    unsupported = {
+        f"the {schedule} schedule": schedule not in SCHEDULES,
+        f"{prediction} as its prediction type": prediction not in PREDICTIONS,
+        "custom betas": settings["trained_betas"] is not None or settings["rescale_betas_zero_snr"],
+        "flow sigmas": settings.get("use_flow_sigmas"),
+        "continuous timesteps": settings.get("timestep_type") == "continuous" and prediction == "v_prediction",
+    }
+    refuse(unsupported, origin)
+    options = {
+        "diffusion.process": "ddpm",
+        "diffusion.schedule": SCHEDULES[schedule],
+        "diffusion.timesteps": settings["num_train_timesteps"],
+        "diffusion.beta_first": settings["beta_start"],
+        "diffusion.beta_last": settings["beta_end"],
+        "diffusion.prediction": PREDICTIONS[prediction],
+    }
+    return options, {name: stored[name] for name in SAMPLING_SETTINGS if stored.get(name) is not None}
+
+
+def defaults_of(kind: type) -> dict[str, Any]:
+    return {name: each.default for name, each in inspect.signature(kind).parameters.items()}
+
+
+def refuse(unsupported: dict[str, Any], origin: str) -> None:
+    if found := [feature for feature, is_present in unsupported.items() if is_present]:
+        raise UserError(f"{origin} has {' and '.join(found)}, which Imago cannot load; it takes plain DDPM pipelines")
 
 
 def check_exportable(config: Config) -> None:
@@ -83,15 +134,23 @@ def check_exportable(config: Config) -> None:
             f"diffusers has no pipeline for this model ({config.model.kind} network, {config.diffusion.process} process"
             f"{', latents' * bool(config.model.autoencoder)}); a run of --recipe diffusers would export"
         )
+    import_diffusers()
 
 
-def write_pipeline(model: SavedModel, arguments: dict[str, Any], folder: Path) -> None:
+def write_pipeline(model: SavedModel, folder: Path) -> None:
     """A DDPMPipeline takes no condition, so this is the model as it is without a class or an augmentation."""
-    diffusers = import_diffusers()
-    height, width = model.config.image_size
+    diffusers, network, process = import_diffusers(), model.config.model, model.config.diffusion
+    channels, (height, width) = model.config.dataset.channels, model.config.image_size
+    arguments = unet_arguments(channels, channels, network.widths or (), network.depth) | network.options
     unet = diffusers.UNet2DModel(**arguments, sample_size=height if height == width else (height, width))
-    unet.load_state_dict(
-        {name.removeprefix(UNET): each for name, each in model.weights.items() if name.startswith(UNET)}
+    weights = {name.removeprefix(UNET): each for name, each in model.weights.items() if name.startswith(UNET)}
+    unet.load_state_dict(weights)
+    scheduler = diffusers.DDPMScheduler(
+        num_train_timesteps=process.timesteps,
+        beta_start=process.beta_first,
+        beta_end=process.beta_last,
+        beta_schedule=next(theirs for theirs, ours in SCHEDULES.items() if ours == process.schedule),
+        prediction_type=next(theirs for theirs, ours in PREDICTIONS.items() if ours == process.prediction),
+        **{"timestep_spacing": "trailing"} | model.scheduler,
     )
-    scheduler = build_scheduler(diffusers, model.config.diffusion, model.scheduler)
     diffusers.DDPMPipeline(unet, scheduler).save_pretrained(folder)

@@ -9,10 +9,10 @@ from safetensors import SafetensorError
 from trainer.config.run import Config
 from trainer.errors import UserError
 from trainer.files import write_json
+from trainer.storage import FORMAT, check_format
 from trainer.storage.autoencoder import find_autoencoder, settings_of, weight_files
 from trainer.storage.checkpoint import file_hash, read_tensors, write_tensors
 from trainer.storage.saved_model import SavedModel
-from trainer.storage.version import FORMAT, check_format
 
 CONFIG, WEIGHTS, AUTOENCODER = "config.json", "model.safetensors", "autoencoder"
 

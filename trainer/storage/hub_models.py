@@ -9,10 +9,6 @@ from trainer.text import HUB_ID, cause
 DATA_ONLY = ["*.json", "*.safetensors"]
 
 
-def local_folder(source: str) -> Path:
-    return fetch(source)[0]
-
-
 def fetch(source: str, commit: str | None = None) -> tuple[Path, str | None]:
     """The folder, and its commit if it is from the Hub, which gives only configs and safetensors: no code or pickle."""
     path = Path(source).expanduser()
@@ -24,10 +20,8 @@ def fetch(source: str, commit: str | None = None) -> tuple[Path, str | None]:
     from huggingface_hub import snapshot_download
 
     try:
-        folder = Path(
-            snapshot_download(source, revision=commit, allow_patterns=DATA_ONLY, ignore_patterns=["*.fp16.*"])
-        )
+        folder = snapshot_download(source, revision=commit, allow_patterns=DATA_ONLY, ignore_patterns=["*.fp16.*"])
     except Exception as error:
         model = f"model at commit {commit}" if commit else "model"
         raise UserError(f"there is no folder {source}, and the Hub gave no such {model}: {cause(error)}") from None
-    return folder, folder.name  # the Hub's cache names each snapshot by its commit
+    return Path(folder), Path(folder).name  # the Hub's cache names each snapshot by its commit

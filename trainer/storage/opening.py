@@ -1,30 +1,36 @@
 """Finds the model in whatever the user points at: a run, a checkpoint, an export or a diffusers pipeline."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
 from trainer.errors import UserError
 from trainer.storage import diffusers_format, export
-from trainer.storage.checkpoint import MANIFEST, Checkpoint
-from trainer.storage.choice import best_checkpoint, default_checkpoint, newest_checkpoint
-from trainer.storage.hub_models import local_folder
+from trainer.storage.checkpoint import MANIFEST, Checkpoint, DamagedError, newest_good, published
+from trainer.storage.copy_history import COPY_LIMIT, SAFE_PASSES, CopyHistory
+from trainer.storage.hub_models import fetch
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.saved_model import SavedModel
 
+logger = logging.getLogger(__name__)
+
 
 def holds_images(path: Path) -> bool:
-    """Whether it is there and holds no model."""
+    """Any path that exists and is no run, checkpoint, export or pipeline is taken for images."""
     markers = (MANIFEST, export.WEIGHTS, diffusers_format.INDEX)
     return path.exists() and not RunFolder(path).is_run() and not any((path / name).exists() for name in markers)
 
 
 def open_model(source: str, best: bool = False, newest: bool = False) -> SavedModel:
-    path = local_folder(source)
+    path, _ = fetch(source)
     run = RunFolder(path)
     if best and newest:
         raise UserError("give only one of --best and --newest")
     if run.is_run():
-        return from_run(run, best, newest)
+        model = from_checkpoint(best_checkpoint(run) if best else default_checkpoint(run, may_copy=newest))
+        # The sampling options may have been changed since that checkpoint was written.
+        current = run.read_config() or model.config
+        return replace(model, config=model.config.model_copy(update={"sampling": current.sampling}))
     if best:
         raise UserError(f"--best chooses among a run's checkpoints, and {source} is not a run folder")
     if (path / MANIFEST).exists():
@@ -36,13 +42,27 @@ def open_model(source: str, best: bool = False, newest: bool = False) -> SavedMo
     raise UserError(f"{source} is not a run, a checkpoint, an export or a diffusers pipeline")
 
 
-def from_run(run: RunFolder, best: bool, newest: bool) -> SavedModel:
-    model = from_checkpoint(
-        best_checkpoint(run) if best else newest_checkpoint(run) if newest else default_checkpoint(run)
-    )
-    # The sampling options may have been changed since that checkpoint was written.
-    current = run.read_config() or model.config
-    return replace(model, config=model.config.model_copy(update={"sampling": current.sampling}))
+def best_checkpoint(run: RunFolder) -> Checkpoint:
+    checkpoints = published(run.checkpoints)
+    if (step := run.best_step(among=checkpoints)) is None:
+        raise UserError(f"no checkpoint of {run.path} has a held-out error, so none is known to be best")
+    return Checkpoint.verified(checkpoints[step])
+
+
+def default_checkpoint(run: RunFolder, may_copy: bool) -> Checkpoint:
+    """The newest that does not copy. If it may, or without --regularize, simply the newest."""
+    if not (newest := newest_good(run.checkpoints)):
+        raise UserError(f"{run.path} has no checkpoint yet")
+    if may_copy or not newest.config.regularize:
+        return newest
+    history = CopyHistory.of(run, newest.config.sampling)
+    paths = {step: path for step, path in published(run.checkpoints).items() if step <= newest.step}
+    while (step := history.choice(paths)) and step != newest.step:
+        try:
+            return Checkpoint.verified(paths.pop(step))
+        except DamagedError as error:
+            logger.warning("Damaged checkpoint: %s. Skipped.", error)
+    return newest
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> SavedModel:
@@ -57,3 +77,30 @@ def from_checkpoint(checkpoint: Checkpoint) -> SavedModel:
         pins=checkpoint.manifest.get("pins", {"data": {"sha256": checkpoint.manifest["data_fingerprint"]}}),
         scheduler=checkpoint.manifest.get("scheduler", {}),
     )
+
+
+def copying_at(history: CopyHistory, step: int) -> str:
+    if record := history.records.get(step):
+        other = " They were drawn with other options." if record.sampling not in (None, history.sampling) else ""
+        return f"At step {step}, {record}.{other}"
+    if step < history.safe_steps:
+        return f"By step {step} it had made fewer than {SAFE_PASSES} passes over its images, too few to memorise them."
+    return f"Copying was not measured at step {step}."
+
+
+def announce(model: SavedModel) -> None:
+    """Names the model. What the user might not expect is a warning, which a Python caller sees by default too."""
+    if model.run is None:
+        logger.info("Using %s", model.origin)
+        return
+    history, steps = CopyHistory.of(model.run, model.config.sampling), list(published(model.run.checkpoints))
+    newest, surprises = max(steps, default=model.step), []
+    if not history.is_cleared(model.step):
+        if cleared := [step for step in steps if history.is_cleared(step)]:
+            surprises += [f"It is not known to have under {COPY_LIMIT:.0%} copies; step {max(cleared)} is."]
+        else:
+            surprises += [f"No checkpoint of this run is known to have under {COPY_LIMIT:.0%} copies."]
+    if newest != model.step and not history.is_acceptable(newest):
+        surprises += [f"The newest is not cleared of copying. {copying_at(history, newest)} --newest takes it."]
+    sentences = " ".join([copying_at(history, model.step), *surprises])
+    logger.log(logging.WARNING if surprises else logging.INFO, "Using %s\n%s", model.origin, sentences)

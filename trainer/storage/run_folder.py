@@ -15,7 +15,7 @@ from trainer.config.precedence import read_yaml
 from trainer.config.run import PLANNED, Config
 from trainer.errors import UserError
 from trainer.files import read_json, replacing, write_json
-from trainer.storage.version import FORMAT, check_format
+from trainer.storage import FORMAT, check_format
 
 Row = dict[str, Any]
 # The names in a row that are Imago's own; of the second kind, how they begin.

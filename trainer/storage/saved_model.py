@@ -1,20 +1,41 @@
 """A trained model as plain data, wherever it was stored."""
 
 from dataclasses import dataclass, field
-from typing import Any
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from trainer.config.run import Config
-from trainer.storage.pins import Pins
 from trainer.storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Pin(TypedDict, total=False):
+    """Exactly which outside input a model was made from. It holds no path, so it can be shared."""
+
+    sha256: str
+    """Of the content, wherever that lies."""
+    commit: str
+    """Of an input from the Hub."""
+    step: int
+    """Of the model that a fine-tune began from."""
+    normalized: bool
+    """An autoencoder's `latents_mean` and `latents_std` are applied. Format 1 ignored them."""
+
+
+Pins = dict[str, Pin]
+"""By input: `data`, `held_out`, `autoencoder` and `init`."""
+
+
+def at_commit(commit: str | None) -> Pin:
+    return {"commit": commit} if commit else {}
 
 
 @dataclass(frozen=True)
 class SavedModel:
     config: Config
     classes: tuple[str, ...]
-    weights: dict[str, Tensor]
+    weights: dict[str, "Tensor"]
     """The EMA denoiser's state."""
     step: int
     origin: str

@@ -14,9 +14,8 @@ from trainer.evaluation.report import write_report
 from trainer.evaluation.verdict import verdict_of, warnings_of
 from trainer.hardware import peak_memory
 from trainer.sampling.sharing import write_shared
-from trainer.storage.choice import announce
 from trainer.storage.copy_history import CopyHistory
-from trainer.storage.opening import open_model
+from trainer.storage.opening import announce, open_model
 from trainer.storage.run_folder import Row, RunFolder
 from trainer.tracking.wandb_content import pictures_of, summary_of
 from trainer.tracking.wandb_mirror import WandbMirror
