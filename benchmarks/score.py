@@ -13,8 +13,8 @@ from trainer.config.dataset import DatasetConfig
 from trainer.data.batches import Examples
 from trainer.data.prepare import prepare
 from trainer.evaluation.copies import CopySearch
-from trainer.evaluation.distances import distances
 from trainer.evaluation.features import dinov2
+from trainer.evaluation.scoring import distances
 
 
 class Judge:

@@ -7,8 +7,8 @@ from scipy.spatial.distance import cdist
 import trainer
 from trainer.data.batches import Examples
 from trainer.evaluation.copies import CopySearch
-from trainer.evaluation.distances import distances
 from trainer.evaluation.held_out import denoising_errors
+from trainer.evaluation.scoring import distances
 from trainer.evaluation.verdict import verdict_of, warnings_of
 
 

@@ -31,12 +31,11 @@ def fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fiel
 
 def marked(section: type[Section], *marks: Mark) -> tuple[str, ...]:
     """The options that carry any of these marks."""
-    found = (
+    return tuple(
         name
         for name, field in fields(section)
         if any(mark in (*field.metadata, *section.model_fields[name.partition(".")[0]].metadata) for mark in marks)
     )
-    return tuple(found)
 
 
 def flatten(nested: Mapping[Any, Any], section: type[Section]) -> Options:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ruamel.yaml import YAML, YAMLError
 
-from trainer.config.budget import as_edited
 from trainer.config.flags import Options, flag, flatten, validate
 from trainer.config.run import BUDGETS, PATH_OPTIONS, PLANNED, Config, without_retired
 from trainer.config.section import format_size
@@ -32,6 +31,21 @@ def read_yaml(path: Path) -> Options:
         return options
     except (OSError, YAMLError, UserError) as error:
         raise UserError(f"cannot read the config {path}: {error}") from None
+
+
+def as_edited(options: Options, planned: Options) -> Options:
+    """The budget of a run's config.yaml: the value that someone has edited, or else what the run was asked for."""
+    edited = {unit: options[unit] for unit in BUDGETS if options.get(unit) not in (None, planned.get(unit))}
+    if len(edited) > 1:
+        raise UserError(f"give one budget, not {' and '.join(edited)}")
+    if edited:
+        return dict.fromkeys(BUDGETS) | edited
+    return {"steps": None} if options.get("epochs") and not options.get("minutes") else {}
+
+
+def asked_for(budget: Options) -> Options:
+    """Without the steps, where they only follow from epochs or minutes. With both of those, the first to end counts."""
+    return {unit: budget[unit] for unit in ("epochs", "minutes") if budget.get(unit)} or {"steps": budget.get("steps")}
 
 
 def overlaid(lower: Options, upper: Options) -> Options:

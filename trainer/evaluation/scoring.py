@@ -6,16 +6,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch_fidelity.metric_fid import fid_features_to_statistics, fid_statistics_to_metric
+from torch_fidelity.metric_kid import kid_features_to_metric
+from torch_fidelity.metric_prc import prc_features_to_metric
 
 from trainer.data.cache import cache_file, caching
 from trainer.data.image_set import ImageSet
 from trainer.data.order import Purpose, generator
 from trainer.errors import UserError
-from trainer.evaluation.distances import FEWEST_IMAGES, distances
 from trainer.evaluation.features import BATCH, FeatureNetwork
 from trainer.ranks import Ranks
 from trainer.storage.checkpoint import read_tensors, write_tensors
 
+FEWEST_IMAGES = 4  # precision and recall look at each image's third neighbour
 MOST_BY_DEFAULT = 5000
 
 
@@ -52,6 +55,25 @@ def cached_features(ranks: Ranks, network: FeatureNetwork, images: ImageSet, row
         with caching(path) as partial:
             write_tensors(partial, {"features": features})
     return features
+
+
+def distances(candidates: Tensor, reference: Tensor) -> dict[str, Any]:
+    """FID (Heusel et al. 2017), KID (Bińkowski et al. 2018), precision and recall (Kynkäänniemi et al. 2019)."""
+    candidates, reference = candidates.double(), reference.double()
+    fid = fid_statistics_to_metric(fid_features_to_statistics(candidates), fid_features_to_statistics(reference), False)
+    # Subsets of half the images at most: subsets of all would be identical, and show no spread.
+    subset = min(1000, min(len(candidates), len(reference)) // 2)
+    kid = kid_features_to_metric(candidates, reference, kid_subset_size=subset, kid_subsets=100, verbose=False)
+    overlap = prc_features_to_metric(candidates, reference, save_cpu_ram=True, prc_batch_size=2000, verbose=False)
+    return {
+        "count": len(candidates),
+        "reference_count": len(reference),
+        "fid": fid["frechet_inception_distance"],
+        "kid": kid["kernel_inception_distance_mean"],
+        "kid_std": kid["kernel_inception_distance_std"],
+        "precision": overlap["precision"],
+        "recall": overlap["recall"],
+    }
 
 
 def score(ranks: Ranks, network: FeatureNetwork, candidates: np.ndarray, reference: ImageSet) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 import math
 
-from trainer.config.budget import asked_for
 from trainer.config.flags import Options
+from trainer.config.precedence import asked_for
 from trainer.config.run import BUDGETS, Config, Plan
 from trainer.errors import UserError
 from trainer.planning.pacing import with_intervals

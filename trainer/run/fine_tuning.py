@@ -6,11 +6,11 @@ import torch
 
 from trainer.config.flags import Options, marked
 from trainer.config.precedence import new_config, recipe_options
-from trainer.config.resume import differences
 from trainer.config.run import Config
 from trainer.config.section import Mark
 from trainer.diffusion.denoiser import Denoiser
 from trainer.errors import UserError
+from trainer.run.request import differences
 from trainer.sampling.pipeline import condition_names
 from trainer.storage.saved_model import SavedModel
 

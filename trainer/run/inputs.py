@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer.config.flags import Options
-from trainer.config.resume import differences
 from trainer.config.run import PATH_OPTIONS, Config
 from trainer.data.sources.hub import commit_of
 from trainer.errors import UserError
@@ -20,6 +19,7 @@ from trainer.models.registry import Constructor, NetworkType
 from trainer.planning.sizing import check_network
 from trainer.ranks import Ranks
 from trainer.run.fine_tuning import check_binding, fine_tuning_config
+from trainer.run.request import differences
 from trainer.run.run_data import RunData, origins
 from trainer.sampling.loading import build_codec, network_type
 from trainer.storage.autoencoder import find_autoencoder

@@ -1,13 +1,18 @@
 """What a training command means for the folder that it names: a new run, a continued one, or a refusal."""
 
 import os
+from collections.abc import Container
+from pathlib import Path
 
-from trainer.config.flags import Options
+from trainer.config.flags import Options, flag, marked
 from trainer.config.precedence import new_config, run_path
-from trainer.config.resume import PER_LAUNCH, continued, differences
-from trainer.config.run import Config
+from trainer.config.run import BUDGETS, Config
+from trainer.config.section import Mark
 from trainer.errors import UserError
 from trainer.storage.run_folder import RunFolder
+
+PER_LAUNCH = marked(Config, Mark.EXECUTION, Mark.WATCHING, Mark.UNRECORDED)
+MAY_CHANGE = (*PER_LAUNCH, *marked(Config, Mark.LOCATES, Mark.BUDGET))
 
 
 def is_trial(config: Config) -> bool:
@@ -26,6 +31,27 @@ def requested_folder(given: Options) -> RunFolder:
     return RunFolder(path / f"sweep-{run_id}" if run_id else path)
 
 
+def differences(stored: Config, given: Options, harmless: Container[str] = MAY_CHANGE) -> list[str]:
+    """The given options that would make this another model or another run."""
+    current = stored.options()
+    return [
+        f"{flag(name)} is {current[name]}, not {value}"
+        for name, value in given.items()
+        if value is not None
+        and value != current[name]
+        and name not in harmless
+        and not has_only_moved(name, current[name], value)
+    ]
+
+
+def has_only_moved(name: str, before: object, after: object) -> bool:
+    """Held-out images are compared by content later. A model has moved if its folder is gone and its name is kept."""
+    if not (isinstance(before, str) and isinstance(after, str)):
+        return False
+    has_left = Path(before).is_absolute() and not Path(before).exists() and Path(before).name == Path(after).name
+    return name == "held_out" or (name in ("init", "model.autoencoder") and has_left)
+
+
 def settled_config(given: Options, folder: RunFolder) -> tuple[Config, bool]:
     """The config to train with, and whether it begins a new run."""
     folder.check_usable()
@@ -40,7 +66,12 @@ def settled_config(given: Options, folder: RunFolder) -> tuple[Config, bool]:
     is_retried = status.get("state") == "failed" and "data" in given
     is_changed = not stored or is_retried or bool(differences(stored, given, PER_LAUNCH))
     is_new = is_changed and not has_progress
-    config = continued(stored, given) if stored and not is_new else new_config(given)
+    if stored and not is_new:
+        # Recipes and rules play no part, so new defaults alter no old run.
+        changes = {name: value for name, value in given.items() if value is not None and name not in (*BUDGETS, "init")}
+        config = stored.updated(changes)
+    else:
+        config = new_config(given)
     # Whoever names a network in this very command wants it imported.
     config = config.updated({"trust_code": config.trust_code or bool(given.get("model.target"))})
     check_batch(config, int(os.environ.get("WORLD_SIZE", 1)))

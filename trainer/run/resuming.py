@@ -3,10 +3,10 @@
 import logging
 
 from trainer.config.flags import flag, marked
-from trainer.config.resume import differences
 from trainer.config.run import Config, Plan
 from trainer.config.section import Mark
 from trainer.errors import UserError
+from trainer.run.request import differences
 from trainer.storage.checkpoint import Checkpoint, newest_good, remove_partial
 from trainer.storage.copy_history import records_of, sampling_name
 from trainer.storage.run_folder import RunFolder

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from trainer.config.budget import asked_for
+from trainer.config.precedence import asked_for
 from trainer.config.run import Config, Plan
 from trainer.storage.checkpoint import Checkpoint
 
