@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from trainer.config.run import Config
 from trainer.storage.run_folder import Row, RunFolder
@@ -31,7 +30,7 @@ class WandbMirror:
 
             from trainer.tracking.wandb_writer import WandbWriter
 
-            self.wandb, self.writer = wandb, WandbWriter(config, folder, run_id, self.start_tracker)
+            self.wandb, self.writer = wandb, WandbWriter(config, folder, run_id)
             if wandb.run:  # the client has one set of settings for the process, and ending ours would end this one
                 logger.warning("Your own W&B run is open, so this run is not sent while it trains.")
             else:
@@ -66,13 +65,6 @@ class WandbMirror:
                 logger.warning("W&B does not answer (%s); recording offline.", cause(error))
                 self.wandb.teardown()  # the failed attempt would keep the run's id in use
         self.writer.start_offline()
-
-    def start_tracker(self, project: str, **arguments: Any) -> Any:
-        from accelerate.tracking import WandBTracker
-
-        tracker = WandBTracker(project, **arguments)
-        tracker.start()
-        return tracker.tracker
 
     def submit(self, job: Callable[[], None]) -> None:
         if self.thread.is_alive():

@@ -32,8 +32,8 @@ PRIVATE: dict[str, Any] = {
 
 
 class WandbWriter:
-    def __init__(self, config: Config, folder: RunFolder, run_id: str, init: Callable[..., Any] = wandb.init) -> None:
-        self.config, self.folder, self.run_id, self.init = config, folder, run_id, init
+    def __init__(self, config: Config, folder: RunFolder, run_id: str) -> None:
+        self.config, self.folder, self.run_id = config, folder, run_id
         self.ledger = WandbLedger.read(folder.path, run_id)
         self.run: Any = None
         self.server_rows: dict[int, Row] = {}
@@ -59,7 +59,7 @@ class WandbWriter:
         ledger.name = ledger.name or settings.run_name or self.folder.path.resolve().name
         more |= {"project": ledger.project or "imago", "entity": ledger.entity, "name": ledger.name}
         # Offline too: without `resume`, `wandb sync` numbers each attempt's rows from 0, over the earlier ones.
-        self.run = self.init(mode=mode, resume="allow", **more)
+        self.run = wandb.init(mode=mode, resume="allow", **more)
         self.run.define_metric("step", hidden=True)
         self.run.define_metric("*", step_metric="step")
 
