@@ -50,10 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     device = PartialState(cpu=hardware.default_device().type == "cpu").device
     hardware.tune(device)
-    ranks, request = (
-        Ranks(),
-        Request(arguments.data, given_flags(arguments, DatasetConfig, "dataset."), arguments.count),
-    )
+    ranks = Ranks()
+    request = Request(arguments.data, given_flags(arguments, DatasetConfig, "dataset."), arguments.count)
     if holds_images(Path(arguments.source)):
         comparison = comparison_of_images(ranks, arguments.source, arguments.size, request)
         source_files = data_files(arguments.source)

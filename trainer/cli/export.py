@@ -44,10 +44,9 @@ def run(arguments: argparse.Namespace) -> None:
         logger.warning("The folders were taken off the paths in --model.options, which the export must not reveal.")
     if as_diffusers:
         check_exportable(model.config)
-        if model.classes:
-            logger.warning("A DDPMPipeline takes no class, so it will draw from all %d together.", len(model.classes))
+    if loses_classes := as_diffusers and bool(model.classes):
+        logger.warning("A DDPMPipeline takes no class, so it will draw from all %d together.", len(model.classes))
     with TemporaryDirectory() as scratch:
-        loses_classes = as_diffusers and bool(model.classes)
         if loses_classes or not (model.run and model.run.preview(model.step).exists()):
             indices, columns = class_rows(model.config.preview.count, len(model.classes))
             sampling: dict[str, Any] = {"guidance": 0} if loses_classes else {}

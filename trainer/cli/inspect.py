@@ -39,22 +39,20 @@ def run(arguments: argparse.Namespace) -> None:
     from trainer.data.saving import contact_sheet, png_files, save_images
 
     size, options = read_flags(arguments, Options).size, read_flags(arguments, DatasetConfig, "dataset.")
-    sheet: Path | None = arguments.sheet
     images = prepare(arguments.data, size, options)
     files = png_files(images, arguments.save) if arguments.save else []
-    check_outputs([*files, sheet] if sheet else files, data_files(arguments.data), arguments.overwrite, arguments.save)
+    outputs = [*files, arguments.sheet] if arguments.sheet else files
+    check_outputs(outputs, data_files(arguments.data), arguments.overwrite, arguments.save)
     if arguments.save:
         save_images(images, files)
         logger.info(f"Saved the prepared images in {arguments.save}")
+    sheet = None
     if len(images):
-        sheet = sheet or images.folder / CONTACT_SHEET
+        sheet = arguments.sheet or images.folder / CONTACT_SHEET
         save_picture(contact_sheet(images), sheet)
-    else:
-        sheet = None
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding lacks
-    print(
-        json.dumps(inspection.as_json(images, sheet))
-        if arguments.json
-        else "\n".join(inspection.as_lines(images, sheet))
-    )
+    if arguments.json:
+        print(json.dumps(inspection.as_json(images, sheet)))
+    else:
+        print("\n".join(inspection.as_lines(images, sheet)))

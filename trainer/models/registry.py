@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import nn
 
@@ -44,8 +44,7 @@ class NetworkType:
     @property
     def rules(self) -> type[Network]:
         """Its sizes, checks and cost. A plain module gets the base class's."""
-        constructor: Any = self.constructor
-        return constructor if is_network(constructor) else Network
+        return self.constructor if is_network(self.constructor) else Network
 
     def takes(self, option: str) -> bool:
         """Whether it is given this one of the options that networks share. A plain module is given none."""
@@ -60,7 +59,7 @@ class NetworkType:
         return network
 
 
-def is_network(value: object) -> bool:
+def is_network(value: object) -> TypeGuard[type[Network]]:
     return isinstance(value, type) and issubclass(value, Network)
 
 

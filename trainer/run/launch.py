@@ -99,6 +99,8 @@ def launch(
         provenance = inputs.recorded | {"wandb_id": wandb_id, "objective": objective_name}
         stop = StopRequest(plan.stop, workplace.stop_file, started)
         checkpoints = Checkpoints(workplace, claim, stop, ranks, workload, provenance)
+        for title, value in (summary(trainer, inputs) | ({} if trial else {"Folder": str(folder.path)})).items():
+            logger.info("%-10s %s", title, value)
         if trial:
             try_out(trainer, checkpoints, inputs)
             return None
@@ -165,8 +167,6 @@ def own_callbacks(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) ->
 
 
 def try_out(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) -> None:
-    for title, value in summary(trainer, inputs).items():
-        logger.info("%-10s %s", title, value)
     with trainer.memory_advice():
         findings = (
             dry_run(trainer, checkpoints, inputs.data) if trainer.plan.dry_run else self_test(trainer, checkpoints)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 import wandb
 
@@ -51,7 +51,7 @@ class WandbWriter:
         self.settings |= {name: getattr(settings, name) for name in settings.model_fields_set & set(self.settings)}
         return wandb.setup(wandb.Settings(**self.settings)).settings
 
-    def start(self, mode: str, **more: Any) -> None:
+    def start(self, mode: Literal["online", "offline"], **more: Any) -> None:
         ledger, given, settings = self.ledger, self.config.wandb, self.set_up()
         # An earlier attempt's choice holds, or a restart in another shell would begin a second run.
         ledger.project = given.project or ledger.project or settings.project

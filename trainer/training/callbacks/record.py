@@ -57,8 +57,6 @@ class Record(Callback):
                 self.wandb.close(has_failed)
 
     def open(self, trainer: Trainer) -> None:
-        for title, value in (self.summary() | {"Folder": str(self.folder.path)}).items():
-            logger.info("%-10s %s", title, value)
         if trainer.step:
             logger.info("Resuming from step %d.", trainer.step)
         self.folder.update_status(state="running", wandb_id=self.wandb_id, error=None)
@@ -115,9 +113,8 @@ class Record(Callback):
             logger.info("Stopped by %s, and saved at step %d. The same command continues.", trainer.stop_reason, saved)
             return
         logger.info("Finished at step %d. %s", trainer.step, verdict_of(self.rows))
-        if trainer.plan.regularize and not CopyHistory.of(self.folder, trainer.plan.sampling).is_acceptable(
-            trainer.step
-        ):
+        history = CopyHistory.of(self.folder, trainer.plan.sampling)
+        if trainer.plan.regularize and not history.is_acceptable(trainer.step):
             announce(open_model(str(self.folder.path)))
         if trainer.plan.wandb.artifact:
             self.wandb.upload_model(partial(write_shared, open_model(str(self.folder.path))))

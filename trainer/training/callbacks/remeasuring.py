@@ -16,8 +16,7 @@ logger = logging.getLogger(__name__)
 
 def remeasure(trainer: Trainer, evaluate: Evaluate, copy_check: CopyCheck) -> None:
     folder, basis, sampling = evaluate.folder, evaluate.basis(trainer), sampling_name(trainer.plan.sampling)
-    rows, paths = folder.metrics(), published(folder.checkpoints)
-    modules = {"model.": trainer.denoiser, "ema.": trainer.model.denoiser}
+    rows, paths, modules = folder.metrics(), published(folder.checkpoints), trainer.learner.modules
     for row in (row for row in rows if row["step"] in paths):
         has_old_errors = trainer.plan.eval.count and "train_error" in row and row.get("basis") != basis
         has_old_samples = row.get("sampling", sampling) != sampling
