@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer.config.flags import Options
-from trainer.config.resume import differences
 from trainer.config.run import PATH_OPTIONS, Config
 from trainer.data.sources.hub import commit_of
 from trainer.errors import UserError
@@ -20,16 +19,15 @@ from trainer.models.registry import Constructor, NetworkType
 from trainer.planning.sizing import check_network
 from trainer.ranks import Ranks
 from trainer.run.fine_tuning import check_binding, fine_tuning_config
+from trainer.run.request import differences
 from trainer.run.run_data import RunData, origins
 from trainer.sampling.loading import build_codec, network_type
 from trainer.storage.autoencoder import find_autoencoder
 from trainer.storage.checkpoint import Checkpoint
-from trainer.storage.choice import announce
 from trainer.storage.hub_models import fetch
-from trainer.storage.opening import open_model
-from trainer.storage.pins import Pin, Pins, at_commit
+from trainer.storage.opening import announce, open_model
 from trainer.storage.run_folder import RunFolder
-from trainer.storage.saved_model import SavedModel
+from trainer.storage.saved_model import Pin, Pins, SavedModel, at_commit
 
 
 class Inputs(NamedTuple):

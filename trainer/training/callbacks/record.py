@@ -14,9 +14,8 @@ from trainer.evaluation.report import write_report
 from trainer.evaluation.verdict import verdict_of, warnings_of
 from trainer.hardware import peak_memory
 from trainer.sampling.sharing import write_shared
-from trainer.storage.choice import announce
 from trainer.storage.copy_history import CopyHistory
-from trainer.storage.opening import open_model
+from trainer.storage.opening import announce, open_model
 from trainer.storage.run_folder import Row, RunFolder
 from trainer.tracking.wandb_content import pictures_of, summary_of
 from trainer.tracking.wandb_mirror import WandbMirror
@@ -58,8 +57,6 @@ class Record(Callback):
                 self.wandb.close(has_failed)
 
     def open(self, trainer: Trainer) -> None:
-        for title, value in (self.summary() | {"Folder": str(self.folder.path)}).items():
-            logger.info("%-10s %s", title, value)
         if trainer.step:
             logger.info("Resuming from step %d.", trainer.step)
         self.folder.update_status(state="running", wandb_id=self.wandb_id, error=None)
@@ -116,9 +113,8 @@ class Record(Callback):
             logger.info("Stopped by %s, and saved at step %d. The same command continues.", trainer.stop_reason, saved)
             return
         logger.info("Finished at step %d. %s", trainer.step, verdict_of(self.rows))
-        if trainer.plan.regularize and not CopyHistory.of(self.folder, trainer.plan.sampling).is_acceptable(
-            trainer.step
-        ):
+        history = CopyHistory.of(self.folder, trainer.plan.sampling)
+        if trainer.plan.regularize and not history.is_acceptable(trainer.step):
             announce(open_model(str(self.folder.path)))
         if trainer.plan.wandb.artifact:
             self.wandb.upload_model(partial(write_shared, open_model(str(self.folder.path))))
