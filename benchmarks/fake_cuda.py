@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 import torch._dynamo  # before the pretence, since it looks at the machine
+from accelerate import PartialState
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -33,7 +34,7 @@ def is_on_gpu(values) -> bool:
 def made_up(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Finite and all different, or 0 for an index."""
     if dtype.is_floating_point:
-        return torch.linspace(0.5, 0.9, like.numel(), dtype=dtype).view(like.shape)
+        return torch.linspace(50, 90, like.numel(), dtype=dtype).view(like.shape)
     return torch.full(like.shape, dtype == torch.bool, dtype=dtype)
 
 
@@ -136,6 +137,8 @@ def fake_cuda(gpu: str = "H100"):
         "torch.nn.Module._apply": lambda *arguments: counting.move(*arguments),
     }
     with ExitStack() as stack:
+        stack.callback(PartialState._reset_state)
+        PartialState._reset_state()
         stack.enter_context(mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cuda:0"))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         for name, answer in answers.items():

@@ -1,4 +1,4 @@
-"""The code that Inductor writes for a GPU, without one: the step's graphs are traced on the CPU, and then retargeted."""
+"""The code that Inductor writes for a GPU, without one: the step's graphs are traced on the CPU and retargeted."""
 
 import re
 import time
@@ -28,12 +28,12 @@ CUDA = torch.device("cuda", 0)
 
 
 class Recorder:
-    """Takes Inductor's place. It keeps each graph, and answers for it with constants, so the host's own time is left."""
+    """Takes Inductor's place. It keeps each graph and answers for it with constants, which leaves the host's time."""
 
     def __init__(self) -> None:
         self.graphs: list[tuple[torch.fx.GraphModule, bool]] = []
         self.seconds = self.seconds_in_calls = 0.0
-        """In the graphs' place; and in the compiled functions and the backward pass, with torch's guards and wrappers."""
+        """In the graphs' place; and with torch's guards, wrappers and autograd around them."""
         self.real_compile = torch.compile
 
     def compile(self, function, options, **others):

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -66,22 +65,26 @@ class Ranks:
         """Runs on the main rank while the others wait, and gives all of them its result."""
         return self.each(work if self.is_main else lambda: None)[0]  # type: ignore[return-value]
 
+    def dealt(self, work: Callable[[Any], T], jobs: Sequence[Any]) -> list[T]:
+        """Deals the jobs out to the ranks. Every rank gets every result, in order."""
+        hands = self.each(lambda: [work(job) for job in jobs[self.index :: self.count]])
+        return [hands[index % self.count][index // self.count] for index in range(len(jobs))]
+
     def mapped(self, work: Callable[[Sequence[int]], T], count: int, size: int, title: str) -> Iterator[T]:
-        """Deals chunks of range(count) out to the ranks. Every rank gets every result, in order."""
+        """The same for chunks of range(count), a round at a time, with a progress bar."""
         chunks = [range(start, min(start + size, count)) for start in range(0, count, size)]
         for first in tracked(range(0, len(chunks), self.count), title):
-            dealt = chunks[first : first + self.count]
-            mine = dealt[self.index] if self.index < len(dealt) else None
-            yield from self.each(partial(work, mine) if mine else lambda: None)[: len(dealt)]  # type: ignore[misc]
+            yield from self.dealt(work, chunks[first : first + self.count])
 
     def poll(self, flags: Sequence[bool]) -> Callable[[], list[bool]]:
         """Starts asking whether any rank has each flag set. Call the result for the answer."""
+        if not self.group:
+            return lambda: list(flags)
         votes = torch.tensor(flags, dtype=torch.int32)
-        request = dist.all_reduce(votes, group=self.group, async_op=True) if self.group else None
+        request = dist.all_reduce(votes, group=self.group, async_op=True)
 
         def answer() -> list[bool]:
-            if request:
-                request.wait()
+            request.wait()
             return votes.bool().tolist()
 
         return answer

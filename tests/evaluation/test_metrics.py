@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 import trainer
 from trainer.data.batches import Examples
 from trainer.evaluation.copies import CopySearch
-from trainer.evaluation.held_out import denoising_errors
+from trainer.evaluation.held_out import denoising_error
 from trainer.evaluation.scoring import distances
 from trainer.evaluation.verdict import verdict_of, warnings_of
 
@@ -109,8 +109,10 @@ def test_a_set_too_large_for_memory_gives_the_same_scores(monkeypatch):
 
 def test_the_error_is_in_units_of_the_clean_image(trained):
     grey = examples(np.full((50, 8, 8, 3), 128, np.uint8))
-    errors = denoising_errors(trainer.load(trained), grey, lambda noisy, sigma, condition: noisy)
-    assert (errors[0.05], errors[0.12]) == pytest.approx((0.05**2, 0.12**2), rel=0.05)
+    model = trainer.load(trained)
+    model.denoiser.forward = lambda noisy, sigma, condition: noisy
+    errors = denoising_error(model, grey, 0.05), denoising_error(model, grey, 0.12)
+    assert errors == pytest.approx((0.05**2, 0.12**2), rel=0.05)
 
 
 def test_verdicts():

@@ -12,6 +12,7 @@ from itertools import count, takewhile
 from trainer.config.flags import Options
 from trainer.config.run import Plan
 from trainer.planning.sizing import Workload, flops_per_image, steps_of_epochs
+from trainer.sampling.pipeline import sampling_batch
 from trainer.storage.copy_history import SAFE_PASSES
 
 PREVIEW_SHARE, EVALUATION_SHARE, MOST_REVIEWS = 0.015, 0.0175, 25
@@ -32,8 +33,15 @@ def passes_per_call(config: Plan, workload: Workload, count: int) -> float:
     return max(count, step_cost(config, workload) / 2) if workload.on_gpu and count else count
 
 
+def largest_share(workload: Workload, count: int) -> int:
+    """Of so many samples, which ranks take in whole batches."""
+    size = sampling_batch("cuda" if workload.on_gpu else "cpu", workload.shape)
+    rounds, rest = divmod(count, size * workload.ranks)
+    return rounds * size + min(size, rest)
+
+
 def preview_cost(config: Plan, workload: Workload, count: int) -> float:
-    sampling = config.sampling
+    sampling, count = config.sampling, largest_share(workload, count)
     calls = (
         sampling.steps * (1 + (workload.classes > 0 and sampling.guidance != 1)) * (1 + (sampling.sampler == "heun"))
     )
@@ -81,7 +89,8 @@ def final_count(config: Plan, workload: Workload, steps: float) -> int:
 
 
 def evaluation_cost(config: Plan, workload: Workload, count: int) -> float:
-    return check_cost(config, workload, count) + ERROR_CALLS * passes_per_call(config, workload, count)
+    error_calls = math.ceil(ERROR_CALLS / workload.ranks)
+    return check_cost(config, workload, count) + error_calls * passes_per_call(config, workload, count)
 
 
 def closing_steps(config: Plan, workload: Workload, steps: float, since: int = 0) -> float:

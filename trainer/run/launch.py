@@ -146,13 +146,16 @@ def own_callbacks(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) ->
     evaluate = Evaluate(folder, workload, held_out, data.held_out_fingerprint)
     copy_check = CopyCheck(folder, data.distinct_train, data.held_out, workload, device)
 
+    def describe_images() -> None:
+        write_list(folder.images_file, data.selection, data.images, data.held_images)
+        save_picture(grid(data.train.spread(32).gather().numpy(), COLUMNS), folder.picture("real"))
+
     def prepare_folder() -> None:
-        folder.update_status(safe_steps=safe_steps(trainer.plan, workload))
+        trainer.ranks.from_main(partial(folder.update_status, safe_steps=safe_steps(trainer.plan, workload)))
         if trainer.step:
             remeasure(trainer, evaluate, copy_check)
         else:
-            write_list(folder.images_file, data.selection, data.images, data.held_images)
-            save_picture(grid(data.train.spread(32).gather().numpy(), COLUMNS), folder.picture("real"))
+            trainer.ranks.from_main(describe_images)
 
     return [
         Record(folder, checkpoints.claim, run_id, partial(summary, trainer, inputs), prepare_folder),

@@ -48,6 +48,10 @@ class Samples(list[Image]):
         return file.getvalue()
 
 
+def sampling_batch(device_type: str, shape: tuple[int, int, int]) -> int:
+    return max(1, PIXELS_PER_BATCH.get(device_type, 2**17) // (shape[1] * shape[2]))
+
+
 def listed_labels(label: Labels) -> list[str]:
     """A class that is a number has its digits for a name."""
     return [str(each) for each in np.atleast_1d(np.asarray(label)).tolist()]
@@ -87,7 +91,7 @@ class Pipeline:
 
     @property
     def batch_size(self) -> int:
-        return max(1, PIXELS_PER_BATCH.get(self.device.type, 2**17) // (self.shape[1] * self.shape[2]))
+        return sampling_batch(self.device.type, self.shape)
 
     def sample(
         self,

@@ -33,12 +33,13 @@ class Compiler:
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # what is in float32 here needs all of it
         options: Any = {"triton.cudagraphs": self.cuda_graphs} | ({"deterministic": True} if same_on_all_ranks else {})
         compiled = torch.compile(eager, dynamic=False, options=options)
+        # Or the backward pass would be compiled in the middle of itself, where a failure cannot be undone.
+        backward_too = config.patch(force_non_lazy_backward_lowering=True)
 
         def attempt(*arguments: Any, **keywords: Any) -> Any:
             if self.is_on:
                 try:
-                    # Or the backward pass would be compiled in the middle of itself, where a failure cannot be undone.
-                    with config.patch(force_non_lazy_backward_lowering=True):
+                    with backward_too:
                         return compiled(*arguments, **keywords)
                 except TorchDynamoException as error:
                     logger.warning("torch.compile has failed, so training runs eagerly: %s", cause(error))

@@ -2,8 +2,11 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 
@@ -162,6 +165,12 @@ class Trainer:
         self.passes.set_augmentation(self.plan.diffusion.augment_at(strength))
         if self.plan.model.dropout == "auto":
             set_dropout_rate(self.denoiser, self.plan.model.dropout_at(strength))
+
+    def shared_pixels(self, indices: Sequence[int], seed: int, **sampling: Any) -> list[np.ndarray]:
+        """Samples, drawn by all ranks. They get whole batches, since a GPU is no quicker with less than one."""
+        size = self.model.batch_size
+        batches = [indices[start : start + size] for start in range(0, len(indices), size)]
+        return list(chain(*self.ranks.dealt(partial(self.model.pixels, seed=seed, **sampling), batches)))
 
     def memory_advice(self) -> AbstractContextManager[None]:
         return hardware.memory_advice(

@@ -28,7 +28,7 @@ from trainer.training.callbacks.timing import is_checked, is_evaluated, is_learn
 from trainer.training.stopping import StopRequest
 from trainer.training.trainer import Trainer
 
-SECONDS_TO_FINISH_AFTER_FAILURE = 120
+SECONDS_TO_FINISH_AFTER_FAILURE, SECONDS_BETWEEN_POLLS = 120, 0.05
 
 
 def share_of(tensors: dict[str, Tensor], rank: int, ranks: int) -> dict[str, Tensor]:
@@ -62,6 +62,7 @@ class Checkpoints(Callback):
         self.writing: Future[None] | None = None
         self.last_poll: Callable[[], list[bool]] | None = None
         self.step = self.published_step = 0
+        self.polled_step, self.polled_at, self.steps_per_poll = 0, 0.0, 1
 
     @contextmanager
     def running(self, trainer: Trainer) -> Iterator[None]:
@@ -102,19 +103,26 @@ class Checkpoints(Callback):
     def poll(self, trainer: Trainer) -> bool:
         """Acts on what only some ranks have seen, and says whether the clock asks for a save.
 
-        Several ranks use the last step's poll, so that none waits for it.
+        Several ranks use the poll before, so that none waits. A poll can outlast a GPU's step, so quick ones share it.
         """
-        minutes, is_alone = trainer.plan.checkpoint.minutes, trainer.ranks.count == 1
-        is_overdue = bool(minutes) and time.monotonic() - self.saved_at > 60 * minutes
+        is_alone, now = trainer.ranks.count == 1, time.monotonic()
+        if not is_alone and trainer.step < self.polled_step + self.steps_per_poll:
+            return False
+        minutes = trainer.plan.checkpoint.minutes
+        is_overdue = bool(minutes) and now - self.saved_at > 60 * minutes
         has_failed = self.writing is not None and self.writing.done() and self.writing.exception() is not None
-        poll = trainer.ranks.poll([bool(self.stop.reason()), is_overdue, has_failed])
+        is_slow = now - self.polled_at > SECONDS_BETWEEN_POLLS
+        poll = trainer.ranks.poll([bool(self.stop.reason()), is_overdue, has_failed, is_slow])
         answer, self.last_poll = (poll, None) if is_alone else (self.last_poll, poll)
-        must_stop, must_save, has_failed = answer() if answer else (False, False, False)
+        must_stop, must_save, has_failed, is_slow = answer() if answer else (False, False, False, True)
+        is_current = is_alone or self.step < self.polled_step
+        self.steps_per_poll = max(1, self.steps_per_poll - 1) if is_slow else min(10, self.steps_per_poll + 1)
+        self.polled_step, self.polled_at = trainer.step, now
         if has_failed:
             self.wait()
         if must_stop:
             raise StoppedError(self.stop.reason() or "another rank's request")
-        return must_save and (is_alone or self.step < trainer.step - 1)
+        return must_save and is_current
 
     def run(self, trainer: Trainer) -> None:
         self.save(trainer)

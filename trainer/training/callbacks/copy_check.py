@@ -5,6 +5,7 @@ import math
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 
 from trainer.data.batches import Examples
@@ -51,7 +52,7 @@ class CopyCheck(Callback):
     def run(self, trainer: Trainer) -> Row:
         count = CHECK_SAMPLES if self.is_decisive(trainer) else trainer.plan.eval.count or 0
         with memory_advice("looking for copies. Lower --eval.count."):
-            records = trainer.ranks.from_main(partial(self.measure, trainer, trainer.step, count))
+            records = self.measure(trainer, trainer.step, count)
         if not records:
             return {}
         if is_checked(trainer, self.workload) and not trainer.is_finished:
@@ -61,33 +62,36 @@ class CopyCheck(Callback):
 
     def measure(self, trainer: Trainer, step: int, count: int) -> list[CopyRecord]:
         """Of `count` samples, and then of more and more of them, for as long as that may yet clear the checkpoint."""
-        plan, search = trainer.plan, self.search
-        if not search.can_judge:
+        plan, ranks = trainer.plan, trainer.ranks
+        if not ranks.from_main(lambda: self.search.can_judge):
             return []
+        found: list[Copies] = []  # on the main rank, which alone searches
 
-        def drawn(start: int, stop: int) -> Copies:
+        def judge(samples: list[np.ndarray]) -> CopyRecord:
+            found.append(self.search.find(np.stack(samples)))
+            copies = sum(found[1:], found[0])
+            save_picture(self.search.picture(copies), self.folder.picture("neighbours"))
+            figures = copies.rate, len(copies.samples), self.search.allowance, copies.novelty
+            return CopyRecord(step, *figures, sampling_name(plan.sampling))
+
+        def record(start: int, stop: int) -> CopyRecord:
             # Other noise and other classes at each step, so that no check repeats an earlier one's luck.
-            return search.find(trainer.model.pixels(range(step + start, step + stop), step, **check_sampling(plan)))
-
-        def record() -> CopyRecord:
-            found = copies.rate, len(copies.samples), search.allowance, copies.novelty
-            return CopyRecord(step, *found, sampling_name(plan.sampling))
+            samples = trainer.shared_pixels(range(step + start, step + stop), step, **check_sampling(plan))
+            return ranks.from_main(partial(judge, samples))
 
         try:
-            copies = drawn(0, count)
-            records = [record()]
-            while (count := len(copies.samples)) < most_check_samples(plan, self.workload, step):
+            records = [record(0, count)]
+            while count < most_check_samples(plan, self.workload, step):
                 if count >= CHECK_SAMPLES:
                     is_open = not records[-1].passes and records[-1].excess <= PROVABLE_RATE
                 else:  # one chance copy among a few must not cost a run its last checkpoint
                     is_open = plan.regularize and step == plan.steps and records[-1].is_over_limit
                 if not is_open:
                     break
-                copies += drawn(count, (count // CHECK_SAMPLES + 1) * CHECK_SAMPLES)
-                records.append(record())
+                drawn, count = count, (count // CHECK_SAMPLES + 1) * CHECK_SAMPLES
+                records.append(record(drawn, count))
         except NonFiniteSamplesError:
             return []
-        save_picture(search.picture(copies), self.folder.picture("neighbours"))
         return records
 
     @cached_property

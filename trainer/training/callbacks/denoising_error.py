@@ -1,15 +1,12 @@
-"""The denoising errors on training and held-out images. The main rank does the work."""
+"""The denoising errors on training and held-out images. The ranks share the work."""
 
 import logging
 import math
 from dataclasses import dataclass
-from functools import partial
-
-from torch import Tensor
-from torch.func import functional_call
+from itertools import product
 
 from trainer.data.batches import Examples
-from trainer.evaluation.held_out import denoising_errors, overall
+from trainer.evaluation.held_out import NOISE_LEVELS, denoising_error, overall
 from trainer.hardware import memory_advice
 from trainer.planning.sizing import Workload
 from trainer.storage.run_folder import Row, RunFolder
@@ -18,6 +15,7 @@ from trainer.training.callbacks.timing import is_evaluated
 from trainer.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
+RAW = "held_out_error_raw"  # of the weights that are not averaged
 
 
 @dataclass
@@ -33,7 +31,7 @@ class Evaluate(Callback):
 
     def run(self, trainer: Trainer) -> Row:
         with memory_advice("measuring the model. Lower --eval.count."):
-            return trainer.ranks.from_main(partial(self.measure, trainer))
+            return self.measure(trainer)
 
     def basis(self, trainer: Trainer) -> str:
         """Names the images that the errors are measured on. Errors compare only on one basis."""
@@ -41,20 +39,22 @@ class Evaluate(Callback):
         return f"{count}-{self.held_out_fingerprint[:12]}"
 
     def measure(self, trainer: Trainer) -> Row:
-        count, pipeline = trainer.plan.eval.count or 0, trainer.model
-
-        def errors(examples: Examples, weights: dict[str, Tensor]) -> dict[float, float]:
-            # Through the average's modules, which leaves the compiled training model alone.
-            denoiser = partial(functional_call, pipeline.denoiser, weights)
-            return denoising_errors(pipeline, examples.spread(count), lambda *inputs: denoiser(inputs))
-
-        by_set = {"train_error": errors(trainer.examples, {})}
-        row: Row = {}
+        sets = {"train_error": trainer.examples}
         if len(self.held_out):
-            by_set["held_out_error"] = errors(self.held_out, {})
-            row["held_out_error_raw"] = overall(errors(self.held_out, trainer.denoiser.state_dict()))
-        for name, by_sigma in by_set.items():
-            row |= {name: overall(by_sigma)} | {f"{name}_at_{sigma}": error for sigma, error in by_sigma.items()}
+            sets |= {"held_out_error": self.held_out, RAW: self.held_out}
+
+        def error(job: tuple[str, float]) -> float:
+            name, sigma = job
+            weights = trainer.denoiser.state_dict() if name == RAW else None
+            return denoising_error(trainer.model, sets[name].spread(trainer.plan.eval.count or 0), sigma, weights)
+
+        errors = iter(trainer.ranks.dealt(error, list(product(sets, NOISE_LEVELS))))
+        row: Row = {}
+        for name in sets:
+            by_sigma = {sigma: next(errors) for sigma in NOISE_LEVELS}
+            row[name] = overall(by_sigma)
+            if name != RAW:
+                row |= {f"{name}_at_{sigma}": error for sigma, error in by_sigma.items()}
         if not all(map(math.isfinite, row.values())):
             logger.warning("No evaluation at step %d: the model's output is not finite.", trainer.step)
             return {}

@@ -1,4 +1,4 @@
-"""Grids of samples from fixed seeds. The main rank does the work, and training never depends on it."""
+"""Grids of samples from fixed seeds. The ranks share the drawing, and training never depends on it."""
 
 import logging
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Preview(Callback):
 
     def run(self, trainer: Trainer) -> Row:
         with memory_advice("drawing samples. Lower --preview.count and --preview.final."):
-            return trainer.ranks.from_main(partial(self.draw, trainer))
+            return self.draw(trainer)
 
     def draw(self, trainer: Trainer) -> Row:
         options, pipeline = trainer.plan.preview, trainer.model
@@ -40,24 +40,32 @@ class Preview(Callback):
             return {}
         indices, columns = class_rows(count, len(pipeline.classes))
         try:
+            samples: dict[int, np.ndarray] = {}
             if trainer.is_finished and options.trajectory:
                 # The trajectory's samples are the grid's first, so they are drawn once.
                 shown = indices[:: columns if pipeline.classes else 1][:TRAJECTORY_SAMPLES]
-                frames = pipeline.trajectory(shown, PREVIEW_SEED, TRAJECTORY_FRAMES, options.trajectory)
-                save_trajectory(frames, self.folder.picture("trajectory"))
-                save_trajectory(frames, self.folder.animation)
-                samples = dict(zip(shown, frames[-1], strict=True))
-            else:
-                samples = {}
+                samples |= zip(
+                    shown, trainer.ranks.from_main(partial(self.draw_trajectory, trainer, shown)), strict=True
+                )
             rest = [index for index in indices if index not in samples]
-            samples |= zip(rest, pipeline.pixels(rest, PREVIEW_SEED), strict=True)
+            samples |= zip(rest, trainer.shared_pixels(rest, PREVIEW_SEED), strict=True)
         except NonFiniteSamplesError as error:
             if trainer.is_finished:
                 raise
             logger.warning("No preview at step %d: %s.", trainer.step, error)
             return {}
-        picture = grid(np.stack([samples[index] for index in indices]), columns)
+        trainer.ranks.from_main(partial(self.save, trainer, [samples[index] for index in indices], columns))
+        return {"step": trainer.step}
+
+    def save(self, trainer: Trainer, samples: list[np.ndarray], columns: int) -> None:
+        picture = grid(np.stack(samples), columns)
         save_picture(picture, self.folder.preview(trainer.step))
         if trainer.is_finished:
             save_picture(picture, self.folder.picture("final"))
-        return {"step": trainer.step}
+
+    def draw_trajectory(self, trainer: Trainer, indices: list[int]) -> np.ndarray:
+        """Returns its last frame."""
+        frames = trainer.model.trajectory(indices, PREVIEW_SEED, TRAJECTORY_FRAMES, trainer.plan.preview.trajectory)
+        save_trajectory(frames, self.folder.picture("trajectory"))
+        save_trajectory(frames, self.folder.animation)
+        return frames[-1]

@@ -37,7 +37,7 @@ class Record(Callback):
         summary: Callable[[], dict[str, str]],
         prepare: Callable[[], None],
     ) -> None:
-        """`prepare` writes whatever else the folder needs before the first step."""
+        """`prepare` runs on all ranks, and writes whatever else the folder needs before the first step."""
         self.folder, self.claim, self.wandb_id, self.summary, self.prepare = folder, claim, wandb_id, summary, prepare
         self.rows: list[Row] = []
         self.plan: Plan | None = None
@@ -47,6 +47,11 @@ class Record(Callback):
         has_failed = True
         try:
             with recording_failure(self.folder):
+                if trainer.step:
+                    logger.info("Resuming from step %d.", trainer.step)
+                running = partial(self.folder.update_status, state="running", wandb_id=self.wandb_id, error=None)
+                trainer.ranks.from_main(running)
+                self.prepare()
                 trainer.ranks.from_main(partial(self.open, trainer))
                 yield
                 trainer.ranks.from_main(partial(self.close, trainer))
@@ -57,10 +62,6 @@ class Record(Callback):
                 self.wandb.close(has_failed)
 
     def open(self, trainer: Trainer) -> None:
-        if trainer.step:
-            logger.info("Resuming from step %d.", trainer.step)
-        self.folder.update_status(state="running", wandb_id=self.wandb_id, error=None)
-        self.prepare()
         self.rows += self.folder.rewind(trainer.step, trainer.is_finished)
         self.warned = set(warnings_of(self.rows))
         self.wandb = WandbMirror(trainer.plan, self.folder, self.wandb_id)

@@ -4,6 +4,7 @@ import logging
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import asdict
+from functools import partial
 
 from trainer.storage.checkpoint import Checkpoint, DamagedError, published
 from trainer.storage.copy_history import sampling_name
@@ -16,7 +17,8 @@ logger = logging.getLogger(__name__)
 
 def remeasure(trainer: Trainer, evaluate: Evaluate, copy_check: CopyCheck) -> None:
     folder, basis, sampling = evaluate.folder, evaluate.basis(trainer), sampling_name(trainer.plan.sampling)
-    rows, paths, modules = folder.metrics(), published(folder.checkpoints), trainer.learner.modules
+    ranks, modules = trainer.ranks, trainer.learner.modules
+    rows, paths = ranks.from_main(lambda: (folder.metrics(), published(folder.checkpoints)))
     for row in (row for row in rows if row["step"] in paths):
         has_old_errors = trainer.plan.eval.count and "train_error" in row and row.get("basis") != basis
         has_old_samples = row.get("sampling", sampling) != sampling
@@ -25,13 +27,13 @@ def remeasure(trainer: Trainer, evaluate: Evaluate, copy_check: CopyCheck) -> No
         logger.info("Measuring step %d again, with this launch's options and images.", row["step"])
         current = {prefix: deepcopy(module.state_dict()) for prefix, module in modules.items()}
         with suppress(DamagedError):
-            checkpoint = Checkpoint.verified(paths[row["step"]])
+            checkpoint = ranks.from_main(partial(Checkpoint.verified, paths[row["step"]]))
             for prefix, module in modules.items():
                 module.load_state_dict(checkpoint.tensors(prefix))
             if has_old_errors:
                 row |= evaluate.measure(trainer)
             if has_old_samples and (records := copy_check.measure(trainer, row["step"], row["copy_samples"])):
                 row |= asdict(records[-1])
-            folder.write_metrics(rows)
+            ranks.from_main(partial(folder.write_metrics, rows))
         for prefix, module in modules.items():
             module.load_state_dict(current[prefix])

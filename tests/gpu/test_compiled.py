@@ -1,0 +1,69 @@
+"""The compiled step, which is the default on a GPU."""
+
+import json
+import shutil
+import sys
+from functools import partial
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+
+from tests.support.runs import assert_same_end, completed, launch_command, losses, options, rewind, train
+from trainer.storage.checkpoint import newest_good
+
+ONE_LEVEL = "--model.widths 32 --model.attended 0"
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled_yet():
+    torch.compiler.reset()
+
+
+def test_two_compiled_ranks_train_as_one_eager_one_and_resume_to_the_same_bits(shapes, tmp_path):
+    eager, whole, resumed = (
+        train(shapes, tmp_path / "eager", network=ONE_LEVEL),
+        tmp_path / "whole",
+        tmp_path / "resumed",
+    )
+    result = completed(launch_command(2, *options(shapes, whole, "--compile", network=ONE_LEVEL)))
+    assert "Compiling the step" in result.stderr and "Compiled in" in result.stderr
+    assert losses(whole) == pytest.approx(losses(eager), rel=1e-4)
+    ours, theirs = (newest_good(run / "checkpoints").tensors() for run in (whole, eager))
+    torch.testing.assert_close(ours, theirs, rtol=0.01, atol=1e-4)
+    rewind(shutil.copytree(whole, resumed), 4)
+    completed(launch_command(2, *options(shapes, resumed, "--compile", network=ONE_LEVEL)))
+    assert_same_end(resumed, whole)
+
+
+def test_a_backward_pass_that_does_not_compile_is_run_eagerly(shapes, trained, tmp_path, monkeypatch, capsys):
+    def stale(graph, inputs):
+        raise OSError(116, "Stale file handle")
+
+    backend = aot_autograd(fw_compiler=lambda graph, inputs: make_boxed_func(graph.forward), bw_compiler=stale)
+    compile = partial(torch.compile, backend=backend)
+    monkeypatch.setattr(torch, "compile", lambda function, options, dynamic: compile(function, dynamic=dynamic))
+    assert_same_end(train(shapes, tmp_path / "run", "--compile"), trained)
+    message = capsys.readouterr().err
+    assert message.count("runs eagerly") == 1 and "Stale file handle" in message
+
+
+def test_ranks_keep_the_same_weights_when_only_one_can_compile(shapes, tmp_path):
+    command = launch_command(2, *options(shapes, tmp_path, "--compile"), target=("-m", "tests.support.half_compiled"))
+    result = completed(command)
+    assert "failed on rank 1, so all ranks run eagerly" in result.stderr and "the ranks agree" in result.stdout
+
+
+def test_no_recipe_breaks_a_graph_or_compiles_twice_on_32_ranks(shapes):
+    graphs = json.loads(completed([sys.executable, "-m", "tests.support.fake_ranks", str(shapes)]).stdout)
+    assert graphs == dict.fromkeys(["blog", "default", "diffusers", "dit-b", "dit-s", "latent"], 3)
+
+
+def test_the_default_step_takes_under_450_launches_on_an_h100():
+    eager, compiled = map(
+        json.loads, completed([sys.executable, "-m", "benchmarks.counts", "waits", "launches"]).stdout.splitlines()
+    )
+    assert eager["waits"] == 0 and eager["eager_operators"] < 25
+    assert min(compiled["forward"], compiled["backward"]) > 100  # so they are being counted
+    assert eager["eager_operators"] + compiled["compiled_launches"] < 450
