@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from trainer.errors import StoppedError, UserError, is_from_network
+from trainer.meeting import gloo_group
 from trainer.progress import tracked
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ class Ranks:
     def __init__(self) -> None:
         self.count = dist.get_world_size() if dist.is_initialized() else 1
         self.index = dist.get_rank() if dist.is_initialized() else 0
-        self.group: Any = dist.new_group(backend="gloo", timeout=PATIENCE) if self.count > 1 else None
+        self.group: Any = gloo_group(PATIENCE) if self.count > 1 else None
         self.is_agreeing = False
         """Inside `each`, where a stop on this rank reaches the others."""
         if (launched := int(os.environ.get("WORLD_SIZE", 1))) != self.count:

@@ -44,11 +44,13 @@ def run(arguments: argparse.Namespace) -> None:
     from accelerate import PartialState
 
     from trainer import hardware
+    from trainer.meeting import join
     from trainer.ranks import Ranks, disband
     from trainer.run.evaluation import Request, comparison_of_images, comparison_of_model, evaluate
     from trainer.storage.opening import holds_images
 
-    device = PartialState(cpu=hardware.default_device().type == "cpu").device
+    join(kind := hardware.default_device().type)
+    device = PartialState(cpu=kind == "cpu").device
     hardware.tune(device)
     ranks, request = (
         Ranks(),
