@@ -3,6 +3,7 @@
 import traceback
 
 FROM_NETWORK = "This was raised while building the network of --model.target."
+NOT_ON_WINDOWS = "on Windows, Imago can only sample; run it in WSL: https://learn.microsoft.com/windows/wsl/install"
 
 
 class UserError(Exception):

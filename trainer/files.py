@@ -13,7 +13,7 @@ TEMPORARY_PREFIX = r"\.[0-9a-f]{8}-"  # of the file that `replacing` yields
 
 def flush(path: Path) -> None:
     """Forces a file, or a folder's list of names, to disk. Some mounts cannot do the latter."""
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)  # Windows flushes only for a writer
     try:
         os.fsync(descriptor)
     except OSError:

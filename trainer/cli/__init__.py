@@ -7,12 +7,13 @@ import argparse
 import gc
 import importlib
 import os
+import platform
 import sys
 import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from trainer.errors import RankError, UserError, is_from_network
+from trainer.errors import NOT_ON_WINDOWS, RankError, UserError, is_from_network
 from trainer.progress import as_text, logging_to_console
 
 SECONDS_FOR_MAIN_TO_REPORT = 10
@@ -40,6 +41,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if list(argv[:1]) == [name]:
+            if name != "sample" and platform.system() == "Windows":
+                raise UserError(NOT_ON_WINDOWS)
             module = importlib.import_module(f"trainer.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
             return command.parse_args(argv[1:], argparse.Namespace(command=module.run))
