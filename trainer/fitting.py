@@ -19,6 +19,7 @@ from trainer.config.precedence import given_options
 from trainer.config.run import Config
 from trainer.data.sources.memory import offered
 from trainer.errors import UserError
+from trainer.launcher import environment
 from trainer.models.registry import Constructor
 from trainer.progress import logging_to_console
 from trainer.ranks import disband
@@ -52,6 +53,7 @@ def fit(
     with ExitStack() as stack:
         stack.enter_context(logging_to_console())
         stack.enter_context(leaving_torch_as_found())
+        stack.enter_context(environment(CUBLAS_WORKSPACE_CONFIG=None, PYTORCH_ENABLE_MPS_FALLBACK=None))
         asked = {name: value for name, value in flatten(options, Config).items() if value is not None}
         if data is not None:
             asked["data"] = data if isinstance(data, str | os.PathLike) else stack.enter_context(offered(data))
@@ -72,7 +74,8 @@ def fit(
         if stopped_by and not folder.status().get("saved_step"):
             raise KeyboardInterrupt  # before the first step, so there is no model
         precision, trust_code = given.get("precision", "auto"), settled.trust_code
-        return load(folder.path, precision=precision, trust_code=trust_code, network=network)
+        device = hardware.default_device(settled.device)
+        return load(folder.path, device=device, precision=precision, trust_code=trust_code, network=network)
 
 
 def check_parts(network: object, objective: object, callbacks: Sequence[object]) -> None:

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,14 +19,25 @@ from trainer.text import cause, counted
 logger = logging.getLogger(__name__)
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+TURING_WITHOUT_TENSOR_CORES = re.compile(r"GTX 16|\bMX\d|\bT\d{3}")  # such as the GTX 1660, MX450 and T1000
 
 
-def default_device() -> torch.device:
+def default_device(asked: str = "auto") -> torch.device:
     wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-    return torch.device("cuda" if torch.cuda.is_available() and not wants_cpu else "cpu")
+    if asked == "auto":
+        asked = "cuda" if torch.cuda.is_available() and not wants_cpu else "cpu"
+    elif asked != "cpu" and wants_cpu:
+        raise UserError(f"--device {asked} contradicts the launcher, whose --cpu or saved config asks for the CPU")
+    elif not torch.get_device_module(asked).is_available():
+        raise UserError(f"--device {asked} was asked for, but torch {torch.__version__} finds no such GPU here")
+    if asked == "mps" and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UserError("--device mps takes one rank; launch with --num_processes 1")
+    return torch.device(asked)
 
 
 def global_generator(device: torch.device) -> torch.Generator:
+    if device.type == "mps":
+        return torch.mps._get_default_mps_generator()
     return torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
 
 
@@ -33,6 +45,14 @@ def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def has_fp16_tensor_cores(device: torch.device) -> bool:
+    """Without them fp16 gains little, and some cards give NaNs in it."""
+    if device.type != "cuda":
+        return False
+    gpu = torch.cuda.get_device_properties(device)
+    return gpu.major >= 7 and not TURING_WITHOUT_TENSOR_CORES.search(gpu.name)
 
 
 def resolved_precision(asked: str, device: torch.device) -> str:
@@ -45,7 +65,7 @@ def resolved_precision(asked: str, device: torch.device) -> str:
         logger.warning("The launcher asks for fp16, which a CPU cannot train in; ignoring that.")
     elif launched in ("fp16", "bf16"):
         return launched
-    return "bf16" if has_native_bf16(device) else "fp32"
+    return "bf16" if has_native_bf16(device) else "fp16" if has_fp16_tensor_cores(device) else "fp32"
 
 
 def suits(precision: str, device: torch.device) -> bool:
@@ -62,7 +82,9 @@ def tune(device: torch.device, deterministic: bool = False) -> None:
         return
     keep_freed_memory()
     if has_launchers_default_threads():
-        cores = min(len(psutil.Process().cpu_affinity() or [0]), psutil.cpu_count(logical=False) or 1)
+        cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+        if hasattr(os, "sched_getaffinity"):  # which macOS lacks
+            cores = min(cores, len(os.sched_getaffinity(0)))
         torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
@@ -79,7 +101,8 @@ def memory_advice(advice: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        is_told = "can't allocate memory" in str(error) or "MPS backend out of memory" in str(error)
+        if is_told or isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise RankError(f"out of memory while {advice}") from None
         raise
 
@@ -87,6 +110,8 @@ def memory_advice(advice: str) -> Iterator[None]:
 def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
     if platform.system() == "Linux":  # where getrusage would count the parent's peak too
         return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     import resource  # which Windows lacks
@@ -113,6 +138,8 @@ def nominal_flops(device: torch.device, precision: str) -> float:
 
 
 def describe(device: torch.device, ranks: int) -> str:
+    if device.type == "mps":
+        return "Apple GPU"
     each = (
         torch.cuda.get_device_name(device)
         if device.type == "cuda"

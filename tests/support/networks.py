@@ -42,6 +42,13 @@ class Faulty(Tiny):
         return output
 
 
+class Reporting(Tiny):
+    def __init__(self, **shape):
+        super().__init__(**shape)
+        rank, gpus, cache = map(os.environ.get, ("RANK", "CUDA_VISIBLE_DEVICES", "TORCHINDUCTOR_CACHE_DIR"))
+        os.write(1, f"rank {rank} sees the GPUs {gpus!r} and compiles into {cache}\n".encode())
+
+
 def faulty(fault, first=1, **more):
     settings = json.dumps({"fault": fault, "first": first, **more})
     return "--model.target", "tests.support.networks:Faulty", "--model.options", settings

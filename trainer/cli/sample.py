@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--trajectory", type=picture_path, metavar="FILE", help="The denoising; an animation if it ends in .gif."
     )
     parser.add_argument("--batch", type=positive, help="Images at a time; lower it to save memory.")
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="mps is Apple's GPU.")
     parser.add_argument("--overwrite", action="store_true", help="Replace files that exist, except inputs.")
     add_flags(parser, SamplingConfig, show_defaults=False)
 
@@ -53,9 +54,12 @@ def draw(model: "SavedModel", arguments: argparse.Namespace, files: list[Path]) 
 
     from trainer.data.pictures import grid, save_picture, to_pil
     from trainer.evaluation.layouts import COLUMNS, save_trajectory
+    from trainer.hardware import default_device
     from trainer.progress import Progress
+    from trainer.run.apple_gpu import check_against_cpu
 
-    pipeline = pipeline_of(model, arguments)
+    pipeline = pipeline_of(model, arguments, device := default_device(arguments.device))
+    check_against_cpu(pipeline, device)
     indices, options = range(arguments.count), {"label": arguments.label, **given_flags(arguments, SamplingConfig)}
     if files or arguments.grid:
         kept = []

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import os
 import shlex
 from pathlib import Path
 
@@ -33,11 +32,6 @@ def run(arguments: argparse.Namespace) -> None:
     config, _ = settled_config(given, folder)
     if config.data is None:
         logger.info("No --data was given, so this trains on the built-in butterflies, which are drawn by code.")
-    if config.compile is not False:
-        from trainer.data.cache import cache_folder
-
-        # Unlike torch's own place in /tmp, this one outlives a requeue. It must be set before torch is imported.
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("compiled")))
 
     from trainer.ranks import disband
     from trainer.run.launch import launch

@@ -62,7 +62,9 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Fixes the first weights, the order of the images and all noise."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], Mark.EXECUTION] = "auto"
-    """`auto` takes the launcher's fp16 or bf16, else bf16 where the hardware has it, else fp32."""
+    """`auto` takes the launcher's fp16 or bf16, else bf16 where the device has it, fp16 on a T4 or V100, else fp32."""
+    device: Annotated[Literal["auto", "cpu", "cuda", "mps"], Mark.UNRECORDED] = "auto"
+    """`auto` takes CUDA if there is any, else the CPU. `mps` is Apple's GPU, which is first checked against the CPU."""
     out: Annotated[Annotated[str, Field(min_length=1)] | None, Mark.UNRECORDED] = None
     """The run folder. By default under runs/, named from the data, recipe and size."""
     init: Annotated[str | None, Mark.LOCATES, Mark.PATH] = None

@@ -19,7 +19,7 @@ def draw_augmentations(random: np.random.Generator, count: int) -> tuple[np.ndar
     """Amounts and uniform draws, each (count, AUGMENTATIONS). An amount applies where its draw is under the chance."""
     amounts = random.standard_normal((count, AUGMENTATIONS), dtype=np.float32)
     amounts[:, -1] = 1
-    return amounts, random.random(amounts.shape)
+    return amounts, random.random(amounts.shape).astype(np.float32)  # Apple's GPU has no float64
 
 
 def whole_shifts(amounts: Tensor, height: int, width: int) -> Tensor:
@@ -33,6 +33,8 @@ def whole_shifts(amounts: Tensor, height: int, width: int) -> Tensor:
 
 
 def augmented(images: Tensor, amounts: Tensor) -> Tensor:
+    if images.is_mps:  # where not every torch has bicubic sampling
+        return augmented(images.cpu(), amounts.cpu()).to(images.device)
     zoom, stretch, turn, right, down, flip = amounts.unbind(1)
     aspect = images.shape[2] / images.shape[3]
     x_scale = (math.log(2) * SCALE_OCTAVES * (zoom + stretch)).exp()

@@ -29,7 +29,7 @@ TRITON_FILE = r"triton/\d+/[\w-]{43,64}/[\w.-]+\.(json|source|ttir|ttgir|llir|pt
 OWN_PATHS = {
     SETS: rf"{DIGEST}(/{SET_FILE}|/{CLAIM}|\.lock)",
     **{f"imago-{kind}": rf"({PARTIAL}/)?{TEMPORARY}{KEY}\.{end}|{PARTIAL}/{CLAIM}" for kind, end in SUFFIXES.items()},
-    "imago-compiled": rf"{INDUCTOR_FILE}|{TRITON_FILE}|cache/[0-9a-f]{{64}}",
+    "imago-compiled": rf"(node-[\w-]+/)?({INDUCTOR_FILE}|{TRITON_FILE}|cache/[0-9a-f]{{64}})",
 }
 
 

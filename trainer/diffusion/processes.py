@@ -121,6 +121,8 @@ class LogNormalProcess(Process):
         self.noise_mean, self.noise_std = noise_mean, noise_std
 
     def training_sigma(self, quantile: Tensor) -> Tensor:
+        if quantile.is_mps:  # which lacks ndtri
+            return self.training_sigma(quantile.cpu()).to(quantile.device)
         return (self.noise_mean + self.noise_std * torch.special.ndtri(quantile.clamp(1e-6, 1 - 1e-6))).exp()
 
 

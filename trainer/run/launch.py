@@ -26,7 +26,8 @@ from trainer.models.registry import Constructor
 from trainer.planning.pacing import safe_steps
 from trainer.planning.sizing import Workload, passes
 from trainer.ranks import Ranks
-from trainer.run.devices import build_accelerator, own_accelerate_state
+from trainer.run.apple_gpu import check_against_cpu
+from trainer.run.devices import build_accelerator, own_accelerate_state, own_compiler_cache
 from trainer.run.dry_run import dry_run
 from trainer.run.fine_tuning import inherit_weights
 from trainer.run.inputs import Inputs, open_inputs
@@ -37,6 +38,7 @@ from trainer.run.resuming import check_same_run, is_finished, latest_checkpoint,
 from trainer.run.self_test import self_test
 from trainer.run.trials import scratch_folder
 from trainer.sampling.loading import build_denoiser
+from trainer.sampling.pipeline import Pipeline
 from trainer.storage.checkpoint import newest_good
 from trainer.storage.run_folder import RunFolder
 from trainer.training.callback import Callback
@@ -67,7 +69,7 @@ def launch(
     callbacks: Sequence[Callback] = (),
 ) -> signal.Signals | None:
     """`started` is the time that --stop.minutes counts from. Returns the signal that stopped the run, if one did."""
-    with own_accelerate_state(), ExitStack() as stack:
+    with own_accelerate_state(), own_compiler_cache(), ExitStack() as stack:
         config, _ = settled_config(given, folder)
         accelerator, precision = build_accelerator(config, "precision" in given, config.trust_code or bool(objective))
         ranks, device, trial = Ranks(), accelerator.device, is_trial(config)
@@ -132,6 +134,7 @@ def build_trainer(
             layer.vectors.data[-AUGMENTATIONS:] = 0
     if inputs.source:
         inherit_weights(denoiser, plan, classes, inputs.source)
+    check_against_cpu(Pipeline(denoiser, codec, plan, classes), accelerator.device)
     objective = objective or Denoising(plan.diffusion.loss)
     return Trainer(denoiser, objective, examples, plan, [], accelerator, ranks, codec, classes, passes(plan, workload))
 

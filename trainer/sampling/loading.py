@@ -1,8 +1,11 @@
 """From a config to a denoiser, and from a stored model to a pipeline."""
 
+import logging
 import os
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from trainer import hardware
 from trainer.config.model import DiffusionConfig
@@ -21,6 +24,8 @@ from trainer.storage.diffusers_format import read_autoencoder
 from trainer.storage.opening import open_model
 from trainer.storage.pins import Pin
 from trainer.storage.saved_model import SavedModel
+
+logger = logging.getLogger(__name__)
 
 
 def build_process(options: DiffusionConfig, shape: tuple[int, int, int]) -> Process:
@@ -66,6 +71,15 @@ def build_denoiser(config: Config, kind: NetworkType, codec: Codec, classes: tup
     return Denoiser(network, process, hardware.DTYPES[config.precision])
 
 
+def leave_fp16_on_overflow(denoiser: Denoiser, inputs: Any, keywords: Any, estimate: Tensor) -> Tensor:
+    """A network that was trained in bf16 or fp32 had no reason to keep its activations in fp16's range."""
+    if denoiser.dtype != torch.float16 or estimate.isfinite().all():
+        return estimate
+    logger.warning("This model overflows in fp16, so it goes on in fp32.")
+    denoiser.dtype = torch.float32
+    return denoiser(*inputs, **keywords)
+
+
 def build_pipeline(
     model: SavedModel, device: torch.device, precision: str, trust_code: bool, network: Constructor | None = None
 ) -> Pipeline:
@@ -79,6 +93,8 @@ def build_pipeline(
         raise UserError(
             f"the weights of {model.origin} do not fit the network that its config describes: {error}"
         ) from None
+    if precision == "fp16":
+        denoiser.register_forward_hook(leave_fp16_on_overflow, with_kwargs=True)
     return Pipeline(denoiser.to(device).eval().requires_grad_(False), codec, config, model.classes, origin=model.origin)
 
 
