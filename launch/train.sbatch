@@ -11,7 +11,6 @@
 set -u
 
 python=${IMAGO_PYTHON:-python3}
-ranks_per_node=${IMAGO_RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
 seconds_to_save=${IMAGO_SECONDS_TO_SAVE:-120}
 most_idle_attempts=3
 
@@ -52,20 +51,36 @@ fi
 read_status
 first_step=$saved_step
 
-launch=("$python" -m accelerate.commands.launch --quiet --mixed_precision no --dynamo_backend no)
-launch+=(--num_machines "$SLURM_JOB_NUM_NODES" --num_processes $((SLURM_JOB_NUM_NODES * ranks_per_node)))
-if ((SLURM_JOB_NUM_NODES * ranks_per_node > 1)); then
-    # This script runs on the first node, so a port that is free here is free for the rendezvous.
-    first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-    address=$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')
-    port=$("$python" -c 'import socket; print(socket.create_server(("", 0)).getsockname()[1])')
-    launch+=(--multi_gpu --rdzv_backend static --main_process_ip "$address" --main_process_port "$port")
-fi
-# shellcheck disable=SC2016  # each node expands its own number
-on_each_node=(bash -c 'exec "${@/#--machine_rank=NODE/--machine_rank=$SLURM_NODEID}"' -)
+# Runs on each node, which counts its own GPUs. Its arguments are the launcher's.
+start_node() {
+    local count='import torch; print(torch.cuda.device_count())' nodes=$SLURM_JOB_NUM_NODES
+    local ranks=${IMAGO_RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-$("$python" -c "$count" | tail -n 1)}}
+    if [[ $ranks == 0 && -z $job_has_gpus ]]; then
+        echo "$SLURMD_NODENAME has no GPU, so it runs one CPU rank." >&2
+        ranks=1
+    elif ! [[ $ranks =~ ^[1-9][0-9]*$ ]]; then
+        echo "error: cannot count any GPU on $SLURMD_NODENAME; pass --gpus-per-node, or set IMAGO_RANKS_PER_NODE" >&2
+        exit 1
+    fi
+    # Accelerate divides the processes by the machines. The true total is found when the nodes meet.
+    ((nodes * ranks > 1)) && set -- --multi_gpu "$@"
+    exec "$python" -m accelerate.commands.launch --quiet --machine_rank "$SLURM_NODEID" \
+        --num_machines "$nodes" --num_processes $((nodes * ranks)) "$@"
+}
+job_has_gpus=${SLURM_JOB_GPUS:+yes}
+[[ ${SLURM_GPUS:-}${SLURM_GPUS_PER_NODE:-}${SLURM_GPUS_ON_NODE:-} =~ [1-9] ]] && job_has_gpus=yes
+unset SLURM_GPUS_ON_NODE # the first node's, which a node that is told no count of its own would inherit
+
+# This script runs on the first node, so a port that is free here is free for the rendezvous.
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+address=$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')
+port=$("$python" -c 'import socket; print(socket.create_server(("", 0)).getsockname()[1])')
+config=$("$python" -c 'import trainer; print(trainer.__path__[0])')/launch_files/job_config.yaml
 srun --ntasks "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1 --kill-on-bad-exit \
-    ${SLURM_CPUS_PER_TASK:+--cpus-per-task "$SLURM_CPUS_PER_TASK"} "${on_each_node[@]}" \
-    "${launch[@]}" --machine_rank=NODE -m trainer.train "${options[@]}" --stop.file "$scratch/stop" &
+    ${SLURM_CPUS_PER_TASK:+--cpus-per-task "$SLURM_CPUS_PER_TASK"} \
+    bash -c "$(declare -p python job_has_gpus; declare -f start_node); start_node \"\$@\"" - \
+    --config_file "$config" --rdzv_backend static --main_process_ip "$address" --main_process_port "$port" \
+    -m trainer.train "${options[@]}" --stop.file "$scratch/stop" &
 job=$!
 
 # A trial saves nothing, so there is nothing to requeue it for.

@@ -1,4 +1,4 @@
-"""A real SLURM cluster of two nodes, in a network namespace of its own. It needs root."""
+"""A real SLURM cluster of four nodes, in a network namespace of its own. It needs root."""
 
 import os
 import socket
@@ -26,16 +26,26 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SlurmdParameters=config_overrides
-SelectType=select/linear
+SelectType=select/cons_tres
+GresTypes=gpu
 SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0
 ReturnToService=2
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 NodeName=first NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=2
 NodeName=second NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=2
+NodeName=large NodeHostname={host} NodeAddr=127.0.0.1 Port=17003 CPUs=2 Gres=gpu:2
+NodeName=small NodeHostname={host} NodeAddr=127.0.0.1 Port=17004 CPUs=2 Gres=gpu:1
+PartitionName=DEFAULT OverSubscribe=EXCLUSIVE
+PartitionName=gpu Nodes=large,small
 PartitionName=normal Nodes=first,second Default=YES PriorityTier=1
 PartitionName=graceful Nodes=first,second PriorityTier=1 GraceTime=60
 PartitionName=urgent Nodes=first,second PriorityTier=2
+"""
+# SLURM hands out any device file as a GPU. torch sees none, so their ranks run on the CPU.
+GPUS = """
+NodeName=large Name=gpu File={home}/gpu[0-1]
+NodeName=small Name=gpu File={home}/gpu2
 """
 
 
@@ -44,6 +54,7 @@ class Cluster:
         self.home = home
         self.enter = ["nsenter", f"--net=/proc/{namespace}/ns/net"]
         self.environment = os.environ | {"SLURM_CONF": str(home / "slurm.conf"), "IMAGO_PYTHON": sys.executable}
+        del self.environment["GLOO_SOCKET_IFNAME"]
 
     def run(self, *command, check=True):
         command = [*self.enter, *map(str, command)]
@@ -51,9 +62,11 @@ class Cluster:
         assert result.returncode == 0 or not check, result.stderr
         return result.stdout.strip()
 
-    def submit(self, flags, options):
-        output = f"--output={self.home}/job-%j.log"
-        return self.run("sbatch", "--parsable", output, *flags.split(), "launch/train.sbatch", *options)
+    def submit(self, flags, options, **variables):
+        output, exported = f"--output={self.home}/job-%j.log", [f"{name}={value}" for name, value in variables.items()]
+        return self.run(
+            "env", *exported, "sbatch", "--parsable", output, *flags.split(), "launch/train.sbatch", *options
+        )
 
     def job(self, number):
         return dict(
@@ -82,6 +95,9 @@ def cluster():
         home = Path(folder)
         home.chmod(0o755)
         (home / "slurm.conf").write_text(CONFIG.format(home=home, host=socket.gethostname().split(".")[0]))
+        (home / "gres.conf").write_text(GPUS.format(home=home))
+        for number in range(3):
+            (home / f"gpu{number}").symlink_to(os.devnull)
         (home / "munge.key").write_bytes(os.urandom(128))
         (home / "munge.key").chmod(0o600)
         holder = daemons.enter_context(started(["unshare", "--net", "sleep", "infinity"], home / "namespace.log"))
@@ -97,10 +113,8 @@ def cluster():
         start("munge", "munged", "--foreground", "--force", f"--socket={home}/munge.socket", *files)
         wait_until((home / "munge.socket").exists)
         start("controller", "slurmctld", "-D")
-        for node in ("first", "second"):
+        for node in ("first", "second", "large", "small"):
             start(node, "slurmd", "-D", "-N", node)
-        wait_until(
-            lambda: cluster.run("sinfo", "-hN", "-p", "normal", "-o", "%t", check=False) == "idle\nidle", 60, 0.5
-        )
+        wait_until(lambda: cluster.run("sinfo", "-h", "-o", "%t", check=False) == "idle", 60, 0.5)
         yield cluster
         cluster.run("scancel", "--user", "root", "--signal", "KILL", "--full", check=False)

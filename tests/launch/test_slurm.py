@@ -1,3 +1,6 @@
+import re
+import sys
+
 import pytest
 from ruamel.yaml import YAML
 
@@ -68,6 +71,7 @@ def test_the_self_test_runs_on_two_nodes_and_a_warning_does_not_requeue_it(clust
     wait_until((tmp_path / "run").exists)
     cluster.run("scancel", "--batch", "--signal=USR1", job)
     assert cluster.wait_for(job, "COMPLETED")["Restarts"] == "0"
+    assert "second has no GPU, so it runs one CPU rank" in cluster.log(job)
     assert "all 2 hold the same weights" in cluster.log(job) and not any(tmp_path.iterdir())
 
 
@@ -92,3 +96,34 @@ def test_a_warned_task_of_an_array_requeues_itself_alone(cluster, shapes, tmp_pa
     finally:
         cluster.run("scancel", job)
         wait_until(lambda: not cluster.run("squeue", "-h"), 60, 0.5)
+
+
+def test_each_node_counts_its_own_gpus_and_a_saved_config_plays_no_part(cluster, shapes, tmp_path):
+    (saved := tmp_path / "accelerate/default_config.yaml").parent.mkdir()
+    saved.write_text("distributed_type: MULTI_GPU\ngpu_ids: '7'\nmixed_precision: fp16\nnum_processes: 8\n")
+    network = "--model.target", "tests.support.networks:Reporting"
+    flags = "--partition=gpu --nodes=2 --gpus=3"
+    job = cluster.submit(flags, options(shapes, tmp_path / "run", *network, "--steps", 2), HF_HOME=tmp_path)
+    cluster.wait_for(job, "COMPLETED")
+    assert "3 ranks" in cluster.log(job) and status(tmp_path / "run")["state"] == "finished"
+    reports = set(
+        re.findall(r"rank (\d) sees the GPUs '(\S*)' and compiles into \S*/imago-compiled/(\S+)", cluster.log(job))
+    )
+    assert reports == {("0", "0,1", "node-large"), ("1", "0,1", "node-large"), ("2", "0", "node-small")}
+
+
+@pytest.mark.parametrize(
+    ("flags", "count", "message"),
+    [
+        ("", "echo 2", "--batch 7 cannot be split evenly over 2 ranks"),
+        ("", "exit 1", "error: cannot count any GPU on first"),
+        ("--export=ALL,SLURM_JOB_GPUS=0", "echo 0", "error: cannot count any GPU on first"),
+    ],
+)
+def test_torch_counts_the_gpus_where_slurm_does_not(cluster, shapes, tmp_path, flags, count, message):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/bash\n[[ $* == *device_count* ]] && {{ {count}; exit; }}\nexec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    job = cluster.submit(f"-w first {flags}", options(shapes, tmp_path / "run", "--batch", 7), IMAGO_PYTHON=python)
+    cluster.wait_for(job, "FAILED")
+    assert message in cluster.log(job)
