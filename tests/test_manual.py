@@ -30,7 +30,6 @@ STAND_INS = {
     r"--recipe latent": "--recipe latent --model.autoencoder autoencoder",
     r"--recipe diffusers": "--recipe diffusers --model.widths 32",
     r"--recipe blog": "--recipe blog --model.widths 4,4",
-    r"--precision fp16": "--precision fp32",
     r"--(minutes|epochs|steps) [\d.]+": "--steps 2",
     r"--count \d+": "--count 8",
     r"--size \d+(?!\S)": "--size 8",
