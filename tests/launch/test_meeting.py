@@ -54,6 +54,12 @@ def test_the_deadline_is_not_for_late_ranks_or_slow_collectives(tmp_path):
         assert "[True, False] 2.0 True" in output
 
 
+def test_a_group_that_the_caller_has_made_is_kept(tmp_path):
+    lines = 'torch.distributed.init_process_group("gloo")', 'meeting.join("cpu")', "print(Ranks().gathered(is_main))"
+    for output in outputs(tmp_path, *lines, "disband()", GLOO_SOCKET_IFNAME="lo"):
+        assert "[True, False]" in output
+
+
 def test_the_users_interface_wins_and_is_named_when_it_fails(tmp_path):
     for output in outputs(tmp_path, 'meeting.join("cpu")', GLOO_SOCKET_IFNAME="missing0"):
         assert "over missing0. Set GLOO_SOCKET_IFNAME" in output and "Traceback" not in output

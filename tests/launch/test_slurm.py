@@ -115,15 +115,16 @@ def test_each_node_counts_its_own_gpus_and_a_saved_config_plays_no_part(cluster,
 @pytest.mark.parametrize(
     ("flags", "count", "message"),
     [
-        ("", "echo 2", "--batch 7 cannot be split evenly over 2 ranks"),
-        ("", "exit 1", "error: cannot count any GPU on first"),
-        ("--export=ALL,SLURM_JOB_GPUS=0", "echo 0", "error: cannot count any GPU on first"),
+        ("--partition=gpu --gpus=2", "echo 2", "--batch 7 cannot be split evenly over 2 ranks"),
+        ("--partition=gpu --gpus=2", "echo 0", "error: cannot count any GPU on large"),
+        ("--nodelist=first", "false", "error: cannot count any GPU on first"),
     ],
 )
 def test_torch_counts_the_gpus_where_slurm_does_not(cluster, shapes, tmp_path, flags, count, message):
+    (silence := tmp_path / "silence").write_text("unset SLURM_GPUS_ON_NODE\n")
     python = tmp_path / "python"
     python.write_text(f'#!/bin/bash\n[[ $* == *device_count* ]] && {{ {count}; exit; }}\nexec {sys.executable} "$@"\n')
     python.chmod(0o755)
-    job = cluster.submit(f"-w first {flags}", options(shapes, tmp_path / "run", "--batch", 7), IMAGO_PYTHON=python)
+    job = cluster.submit(flags, options(shapes, tmp_path / "run", "--batch", 7), IMAGO_PYTHON=python, BASH_ENV=silence)
     cluster.wait_for(job, "FAILED")
     assert message in cluster.log(job)
