@@ -90,7 +90,7 @@ def test_a_profile_traces_its_steps_and_changes_nothing(shapes, trained, tmp_pat
     run = train(shapes, tmp_path / "run", "--profile", 3)
     (trace,) = run.glob("traces/*")
     names = [event["name"] for event in json.loads(trace.read_bytes())["traceEvents"]]
-    assert names.count("aten::_fused_adamw_") == 3
+    assert names.count("aten::_foreach_sub_") == 3
     assert_same_end(run, trained)
     assert "profile" not in (run / "config.yaml").read_text()
 

@@ -270,6 +270,8 @@ def test_a_callback_that_samples_on_one_rank_does_not_hang_a_stop(shapes, tmp_pa
         f"""import sys, time
 sys.path.insert(0, {str(ROOT)!r})
 from tests.library.test_fit import *
+import trainer.training.callbacks.checkpoints as checkpoints
+checkpoints.SECONDS_BETWEEN_POLLS = 0  # a poll at every step, however quick
 def sample(run):
     if run.is_main:
         signal.raise_signal(signal.SIGINT)
