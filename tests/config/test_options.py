@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -13,7 +14,7 @@ from trainer.models.registry import NetworkType
 from trainer.planning.derive import derived, with_lower_sigma_min
 from trainer.planning.length import rebudgeted
 from trainer.planning.pacing import check_steps, final_count, steps_in_time
-from trainer.planning.sizing import Workload, passes
+from trainer.planning.sizing import Workload, compiles, images_to_see, passes
 
 CLEAN = "size: 48x80\nregularize: false\noptimizer:\n  lr: 0.0001\nmodel:\n  widths: [32, 64]\nheld_out: 5\n"
 
@@ -185,7 +186,7 @@ def test_copying_is_checked_by_the_passes_over_distinct_images_whatever_the_budg
 
 @pytest.mark.parametrize(
     ("images", "gpus", "minutes", "most_steps"),
-    [(200, 1, 15, 6250), (200, 8, 15, 5000), (950, 1, 15, 29688), (950, 8, 15, 5000), (10**6, 8, 150, 3906250)],
+    [(200, 1, 15, 6250), (200, 8, 15, 5000), (950, 1, 15, 29688), (950, 8, 15, 7422), (10**6, 8, 150, 3906250)],
 )
 def test_without_a_budget_the_length_follows_from_the_data(images, gpus, minutes, most_steps):
     machine = workload(images, ranks=gpus, flops=gpus * 2e14)
@@ -194,6 +195,34 @@ def test_without_a_budget_the_length_follows_from_the_data(images, gpus, minutes
     assert steps_in_time(config, machine, 1) < 60 * minutes
     unprotected = derived(new_config({"data": "photos", "regularize": "off"}), machine)
     assert unprotected.budget == {"steps": None, "epochs": None, "minutes": 15}
+
+
+def h100s(images, count):
+    return replace(workload(images, ranks=count, flops=count * 8e13), gpu_memory=85e9)
+
+
+@pytest.mark.parametrize(
+    ("images", "gpus", "batch", "is_compiled"),
+    [
+        (200, 1, 128, False),
+        (200, 8, 256, False),
+        (950, 1, 128, True),
+        (10**6, 1, 128, True),
+        (10**6, 8, 1024, True),
+        (10**6, 32, 4096, True),
+        (200, 48, 384, False),
+    ],
+)
+def test_h100s_get_a_batch_that_fills_them_and_compile_only_if_that_pays(images, gpus, batch, is_compiled):
+    plan = derived(new_config({"data": "photos"}), h100s(images, gpus))
+    assert (plan.batch, compiles(plan, h100s(images, gpus))) == (batch, is_compiled)
+    assert compiles(plan.updated({"steps": 10}), h100s(images, gpus)) == is_compiled  # once the minutes are timed
+    assert compiles(plan.updated({"compile": not is_compiled}), h100s(images, gpus)) != is_compiled
+
+
+def test_no_gpu_is_expected_to_take_a_step_sooner_than_the_host_can_launch_it():
+    config = new_config({"minutes": 10, "batch": 8, "model.widths": [32]})
+    assert images_to_see(config, h100s(1000, 1)) == pytest.approx(8 * 600 / 0.006)
 
 
 def test_more_training_lowers_the_last_noise_level_unless_it_is_given():

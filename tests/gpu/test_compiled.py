@@ -56,7 +56,9 @@ def test_ranks_keep_the_same_weights_when_only_one_can_compile(shapes, tmp_path)
 
 
 def test_no_recipe_breaks_a_graph_or_compiles_twice_on_32_ranks(shapes):
-    graphs = json.loads(completed([sys.executable, "-m", "tests.support.fake_ranks", str(shapes)]).stdout)
+    result = completed([sys.executable, "-m", "tests.support.fake_ranks", str(shapes)])
+    graphs = json.loads(result.stdout)
+    assert "Grad strides do not match" not in result.stderr
     assert graphs == dict.fromkeys(["blog", "default", "diffusers", "dit-b", "dit-s", "latent"], 3)
 
 

@@ -11,6 +11,8 @@ from unittest import mock
 
 import torch
 from torch._dynamo.utils import counters
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import trainer
@@ -28,11 +30,17 @@ class Disturb(trainer.Callback):
     every = 1
 
     def run(self, run):
-        assert run.compiler.is_on and isinstance(run.learner.loss, torch.nn.parallel.DistributedDataParallel)
+        assert run.compiler.is_on and isinstance(run.learner.loss, DistributedDataParallel)
         run.regularize(run.step / 4)
         run.model.pixels(range(3), steps=1)
         if run.step == 3:
             raise EnoughError
+
+
+def without_exchange(self, *arguments, wrap=DistributedDataParallel.__init__, **keywords):
+    """The fake group's all-reduce returns nothing."""
+    wrap(self, *arguments, **keywords)
+    self.register_comm_hook(None, noop_hook)
 
 
 def graphs_of(recipe, data, folder):
@@ -65,6 +73,7 @@ if __name__ == "__main__":
         TemporaryDirectory() as folder,
         mock.patch("torch.compile", lambda function, options, dynamic: compile(function, dynamic=dynamic)),
         mock.patch("trainer.ranks.gloo_group", return_value=None),
+        mock.patch.object(DistributedDataParallel, "__init__", without_exchange),
         mock.patch.object(Ranks, "dealt", lambda self, work, jobs: [work(job) for job in jobs]),
     ):
         print(json.dumps({recipe: graphs_of(recipe, sys.argv[1], Path(folder)) for recipe in sorted(RECIPES)}))

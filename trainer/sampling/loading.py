@@ -65,7 +65,7 @@ def build_denoiser(config: Config, kind: NetworkType, codec: Codec, classes: tup
     network = kind.build(ends, config.model.sizes() | {"dropout": config.model.dropout_at(1)}, config.model.options)
     for parameter in network.parameters():
         if parameter.ndim == 4:
-            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+            parameter.data = parameter.data.to(memory_format=torch.channels_last)
     return Denoiser(network, process, hardware.DTYPES[config.precision])
 
 
