@@ -132,7 +132,9 @@ class Lucidrains:
         setup.placed(network)
         # Whole batches only: a short one would be counted in full, and would make a compiled network compile again.
         workers = {"num_workers": os.cpu_count(), "persistent_workers": True, "pin_memory": setup.device.type == "cuda"}
-        loader = torch.utils.data.DataLoader(self.trainer.ds, setup.batch, shuffle=True, drop_last=True, **workers)
+        # One endless epoch: workers fetch nothing ahead of an epoch's end, and a fast device would wait there.
+        order = torch.utils.data.RandomSampler(self.trainer.ds, num_samples=10**9)
+        loader = torch.utils.data.DataLoader(self.trainer.ds, setup.batch, sampler=order, drop_last=True, **workers)
         self.trainer.dl = cycle(loader)
         self.trainer.accelerator.print = lambda *message: None
 
