@@ -2,20 +2,23 @@
 
 import json
 import os
+import pkgutil
+import re
 import statistics
-import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 
 import psutil
 
 from trainer.storage.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
-PEER_PACKAGES = ROOT / ".venv-peers"
+PEER_PACKAGES = Path(os.environ.get("IMAGO_PEERS") or ROOT / ".venv-peers")
 
 
 def path(text: str) -> Path:
@@ -23,52 +26,77 @@ def path(text: str) -> Path:
     return Path(text).resolve()
 
 
-def run(*arguments: object, limit: float | None = None, **environment: str) -> float:
-    """Returns the command's wall time. Past the limit it is killed, with whatever it started."""
-    started = time.monotonic()
+def execute(
+    *arguments: object, limit: float | None = None, log: Path | None = None, **environment: str
+) -> tuple[float, str]:
+    """The command's wall time and output, which also joins `log`. Past the limit it is killed, with its children."""
+    started, failure = time.monotonic(), None
     command = [sys.executable, "-m", *map(str, arguments)]
-    process = psutil.Popen(
-        command, cwd=ROOT, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    try:
-        output, _ = process.communicate(timeout=limit)
-    except subprocess.TimeoutExpired:
-        for member in [*process.children(recursive=True), process]:
-            member.kill()
-        raise RuntimeError(f"out of time after {limit:.0f} s") from None
-    if process.returncode:
-        raise RuntimeError(output[-1500:])
-    return time.monotonic() - started
+    with TemporaryFile("w+", errors="replace") as file:
+        process = psutil.Popen(command, cwd=ROOT, env=os.environ | environment, stdout=file, stderr=file)
+        try:
+            failure = (code := process.wait(limit)) and f"exit status {int(code)}"
+        except psutil.TimeoutExpired:
+            failure = f"out of time after {limit:.0f} s"
+            for member in [process, *process.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+        seconds = time.monotonic() - started
+        file.seek(0)
+        output = file.read()
+    if log:
+        with log.open("a") as file:
+            file.write(f"$ {' '.join(command)}\n{output}[{failure or 'done'}, {seconds:.0f} s]\n\n")
+    if failure:
+        raise RuntimeError(f"{failure}: {output[-1500:].strip()}")
+    return seconds, output
 
 
-def peer(name: str, out: Path, *options: object, limit: float | None = None) -> dict[Path, dict]:
+def run(*arguments: object, **how: object) -> float:
+    """Returns the command's wall time."""
+    return execute(*arguments, **how)[0]
+
+
+def call(function: Callable[..., dict], *arguments: object, **how: object) -> dict:
+    """In a process of its own, which can be timed out. Arguments travel as JSON, and paths as text."""
+    with TemporaryDirectory() as folder:
+        answer, name = Path(folder) / "answer.json", f"{function.__module__}:{function.__name__}"
+        run("benchmarks.contenders", name, json.dumps(arguments, default=str), answer, **how)
+        return json.loads(answer.read_text())
+
+
+def peer(name: str, out: Path, *options: object, **how: object) -> dict[Path, dict]:
     """The figures at each budget, by the folder that holds its samples."""
     packages = os.pathsep.join(filter(None, [str(PEER_PACKAGES), os.environ.get("PYTHONPATH")]))
-    run("benchmarks.peers.run", name, "--out", out, *options, limit=limit, PYTHONPATH=packages, TQDM_DISABLE="1")
+    run("benchmarks.peers.run", name, "--out", out, *options, **how, PYTHONPATH=packages, TQDM_DISABLE="1")
     budgets = sorted(out.iterdir(), key=lambda folder: float(folder.name.removesuffix("s")))
     return {folder: json.loads((folder / "figures.json").read_text()) for folder in budgets}
 
 
-def peer_figures(name: str, out: Path, *options: object, limit: float | None = None) -> dict:
-    (figures,) = peer(name, out, *options, limit=limit).values()
+def peer_figures(name: str, out: Path, *options: object, **how: object) -> dict:
+    (figures,) = peer(name, out, *options, **how).values()
     return figures
 
 
-def imago(out: Path, *options: object, limit: float | None = None) -> dict:
+def imago(out: Path, *options: object, **how: object) -> dict:
     """From an empty cache, so that it pays for decoding and compiling as the peers do."""
     with TemporaryDirectory() as cache:
-        seconds = run("trainer.train", "--out", out, *options, limit=limit, WANDB_MODE="offline", IMAGO_CACHE=cache)
-    folder = RunFolder(out)
+        how |= {"WANDB_MODE": "offline", "IMAGO_CACHE": cache}
+        seconds, output = execute("trainer.train", "--out", out, *options, **how)
+    # A run goes on eagerly, or without graphs, where these fail. Its speed must not pass for theirs.
+    if fallback := re.search(r".*(torch.compile has failed|skipping cudagraphs).*", output):
+        raise RuntimeError(fallback[0])
+    folder, compiled = RunFolder(out), re.search(r"Compiled in (\d+) s", output)
     rates = [row["images_per_second"] for row in folder.metrics() if "images_per_second" in row]
     spent = folder.status()["seconds"]
     return {
         "start_up_seconds": seconds - sum(spent.values()),
         "seconds": seconds,
         "steps": folder.status()["step"],
-        "images_per_second": statistics.median(rates[1:] or rates),  # the first holds the compilation
-        "share_outside_steps": 1 - spent["steps"] / sum(spent.values()),
+        "images_per_second": statistics.median(rates[1:] or rates or [0]),  # the first holds the compilation
+        "share_outside_steps": 1 - spent.get("steps", 0) / sum(spent.values()),
         "peak_megabytes": folder.status()["peak_memory"] / 1e6,
-    }
+    } | ({"compile_seconds": int(compiled[1])} if compiled else {})
 
 
 def seconds_to_first_step(out: Path, *options: object) -> float:
@@ -84,21 +112,45 @@ def seconds_to_first_step(out: Path, *options: object) -> float:
     return seconds
 
 
-def imago_samples(out: Path, count: int, limit: float | None = None) -> None:
-    run("trainer.cli", "sample", out, "--count", count, "--out", out / "samples" / "default", limit=limit)
+def imago_samples(out: Path, count: int) -> None:
+    run("trainer.cli", "sample", out, "--count", count, "--out", out / "samples" / "default")
+
+
+def shown(figures: dict) -> str:
+    def text(value: object) -> str:
+        return (f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}") if isinstance(value, float) else str(value)
+
+    return ", ".join(f"{key} {text(value)}" for key, value in figures.items())
 
 
 class Results(dict):
     """Printed and written as they come, so that a cut-off run loses nothing."""
 
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True)
+    def __init__(self, folder: Path, continues: bool = False) -> None:
+        folder.mkdir(parents=True, exist_ok=continues)
         self.file = folder / "results.json"
+        if self.file.exists():
+            self.update(json.loads(self.file.read_text()))
 
     def record(self, name: str, figures: dict) -> None:
         self[name] = figures
         self.file.write_text(json.dumps(self, indent=2))
-        shown = (
-            f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in figures.items()
-        )
-        print(f"{name:42}", ", ".join(shown), flush=True)
+        print(f"{name:42}", shown(figures), flush=True)
+
+
+def against(figure: float | None, relation: str, target: float) -> dict:
+    """A figure beside its target."""
+    if figure is None:
+        return {"target": f"{relation} {target:,g}", "verdict": "not measured"}
+    is_met = {
+        "at least": figure >= target,
+        "above": figure > target,
+        "at most": figure <= target,
+        "under": figure < target,
+    }
+    return {"measured": figure, "target": f"{relation} {target:,g}", "verdict": "met" if is_met[relation] else "MISSED"}
+
+
+if __name__ == "__main__":  # the other end of `call`
+    function, arguments, answer = sys.argv[1:]
+    Path(answer).write_text(json.dumps(pkgutil.resolve_name(function)(*json.loads(arguments))))
