@@ -83,20 +83,23 @@ def imago(out: Path, *options: object, **how: object) -> dict:
     with TemporaryDirectory() as cache:
         how |= {"WANDB_MODE": "offline", "IMAGO_CACHE": cache}
         seconds, output = execute("trainer.train", "--out", out, *options, **how)
-    # A run goes on eagerly, or without graphs, where these fail. Its speed must not pass for theirs.
-    if fallback := re.search(r".*(torch.compile has failed|skipping cudagraphs).*", output):
-        raise RuntimeError(fallback[0])
-    folder, compiled = RunFolder(out), re.search(r"Compiled in (\d+) s", output)
+    folder = RunFolder(out)
     rates = [row["images_per_second"] for row in folder.metrics() if "images_per_second" in row]
     spent = folder.status()["seconds"]
-    return {
+    figures = {
         "start_up_seconds": seconds - sum(spent.values()),
         "seconds": seconds,
         "steps": folder.status()["step"],
         "images_per_second": statistics.median(rates[1:] or rates or [0]),  # the first holds the compilation
-        "share_outside_steps": 1 - spent.get("steps", 0) / sum(spent.values()),
+        "share_outside_steps": 1 - spent.get("steps", 0) / (sum(spent.values()) or 1),
         "peak_megabytes": folder.status()["peak_memory"] / 1e6,
-    } | ({"compile_seconds": int(compiled[1])} if compiled else {})
+    }
+    if compiled := re.search(r"Compiled in (\d+) s", output):
+        figures["compile_seconds"] = int(compiled[1])
+    # A run goes on eagerly, or without graphs, where these fail. Its speed must not pass for theirs.
+    if fallback := re.search(r"(torch.compile has failed|skipping cudagraphs).*", output):
+        figures |= {"passed": False, "fell_back": fallback[0]}
+    return figures
 
 
 def seconds_to_first_step(out: Path, *options: object) -> float:

@@ -35,10 +35,13 @@ PARTS = "blog", "default", "minute", "correctness", "reference", "rival"
 SPEED_UPS, DEFAULT_RATE = {32: 2.0, 256: 1.3}, 15_000
 REFERENCE_STEPS = 25_000  # 1,000 epochs of 800 images
 # In seconds. No one job may have the whole command, or a hang would cost the rest theirs.
-MOST_TO_COMPILE, MOST_FOR_A_ROW, TO_SAMPLE_REFERENCE, TO_END = 270, 180, 90, 10
+MOST_TO_COMPILE, MOST_FOR_A_ROW, TO_SAMPLE_REFERENCE, TO_END = 270, 180, 110, 10
 CORES_TO_COMPILE = 3
-RATE = "images_per_second"
 Job = Callable[..., dict]
+
+
+def has_failed(figures: dict) -> bool:
+    return "error" in figures or figures.get("passed") is False
 
 
 class Bench:
@@ -69,7 +72,7 @@ class Bench:
         return folder
 
     def cache(self, name: str, empty: bool = False) -> Path:
-        """Each row has a compiler cache of its own, so that none gains from another. A rehearsal has no such pride."""
+        """Each row has a compiler cache of its own, so that none gains from another. A rehearsal shares one."""
         return self.folder("compiled", "all") if self.rehearse else self.folder("compiled", name, empty)
 
     def outcome(self, name: str, job: Job, most: float = MOST_FOR_A_ROW) -> dict:
@@ -108,32 +111,30 @@ class Bench:
         for name, cold in colds.items():
             figures = cold.result()
             # The row itself shows whether a failure here matters: it may only have been short of memory, in company.
-            kept = {key: figures[key] for key in ("compile_seconds", "seconds") if key in figures}
+            kept = {key: figures[key] for key in ("compile_seconds", "seconds", "fell_back") if key in figures}
             kept = kept or {"unfinished": figures["error"][-200:]}
             self.record(f"{name}, cold start", kept | {"compiling_at_once": min(len(colds), self.at_once)})
-        return {name: self.attempt(name, partial(job, *budget)).get(RATE) for name, (job, budget) in rows.items()}
+        timed = {name: self.attempt(name, partial(job, *budget)) for name, (job, budget) in rows.items()}
+        return {name: None if has_failed(figures) else figures["images_per_second"] for name, figures in timed.items()}
 
     def blog(self) -> None:
         """The blog's network at batches 32 and 256, against lucidrains' trainer, compiled. About 7 minutes."""
         # Compiling these networks would take a CPU longer than all the rest of a rehearsal.
-        compiled, timed = ["--compile"] * (not self.rehearse), only_seconds(0.5 if self.rehearse else 5)
+        compiled, seconds = ["--compile"] * (not self.rehearse), only_seconds(0.5 if self.rehearse else 5)
         rows = {}
+
+        def add(name: str, contender: Job, *options: object, budget: Sequence[str]) -> None:
+            rows[name] = partial(contender, name, *options), budget
+
         for batch in SPEED_UPS:
             size = "--batch", max(16, batch // 8) if self.rehearse else batch
-            ours, steps = (
-                ("--recipe", "blog", *size, *compiled),
-                only_steps(4 if self.rehearse else 10_240 // batch * 2),
-            )
-            name = f"blog {batch}: imago"
-            rows[name] = partial(self.imago, name, *ours), steps
-            name = f"blog {batch}: lucidrains"
-            rows[name] = partial(self.peer, name, "lucidrains", *size, *self.bf16, *compiled), timed
-            if batch == 32:  # at 256 no launch keeps the device waiting, and the post never ran
-                if self.on_gpu:
-                    name = f"blog {batch}: imago, CUDA graphs"
-                    rows[name] = partial(self.imago, name, *ours, "--cuda-graphs"), steps
-                as_written = partial(self.peer, "blog 32: as written", "blog", *size), timed
-        rates = self.rates(rows | {"blog 32: as written": as_written})
+            ours, steps = ("--recipe", "blog", *size, *compiled), only_steps(4 if self.rehearse else 20_480 // batch)
+            add(f"blog {batch}: imago", self.imago, *ours, budget=steps)
+            add(f"blog {batch}: lucidrains", self.peer, "lucidrains", *size, *self.bf16, *compiled, budget=seconds)
+            if batch == 32 and self.on_gpu:  # at 256 the device does not wait for launches
+                add(f"blog {batch}: imago, CUDA graphs", self.imago, *ours, "--cuda-graphs", budget=steps)
+        add("blog 32: as written", self.peer, "blog", "--batch", 32, budget=seconds)
+        rates = self.rates(rows)
         for batch, target in SPEED_UPS.items():
             theirs = rates[f"blog {batch}: lucidrains"]
             for name, ours in rates.items():
@@ -143,7 +144,7 @@ class Bench:
 
     def default(self) -> None:
         """The default 64 px network at batch 128: eager, compiled and with CUDA graphs. About 4 minutes."""
-        widths, batch, steps = ("16,32", 16, 8) if self.rehearse else ("96,128,192,256", 128, 320)
+        widths, batch, steps = ("32,96", 16, 8) if self.rehearse else ("96,128,192,256", 128, 320)
         network = "--model.widths", widths, "--model.depth", 1, "--model.attended", 2, "--batch", batch
         ways = {"default: eager": ["--compile=off"], "default: compiled": ["--compile"]}
         if self.on_gpu:
@@ -195,7 +196,7 @@ class Bench:
                 self.record(f"check: {name}", figures if is_lost else correctness.judged(figures, reference, tolerance))
 
     def reference(self) -> None:
-        """The blog's 25,000 steps, and their samples. It needs a command to itself; a second continues the first."""
+        """The blog's 25,000 steps, and their samples. 8 minutes or more; if it runs out, the same command continues."""
         self.samples("reference")
         folder, steps = RunFolder(self.folder("runs", "reference")), 4 if self.rehearse else REFERENCE_STEPS
         way = ["--sampling.steps", 10] if self.rehearse else ["--compile", *["--cuda-graphs"] * self.cuda_graphs]
@@ -207,9 +208,11 @@ class Bench:
             stop = "--stop.minutes", max(self.seconds_left - TO_SAMPLE_REFERENCE, 1) / 60
             job = partial(contenders.imago, folder.path, *options, *way, *stop)
             run = self.outcome("blog 32: imago" + ", CUDA graphs" * self.cuda_graphs, job, most=np.inf)
-        self.record("reference", run | {"finished": run.get("steps") == steps})
-        if "error" not in run:
-            self.draw("reference", 16 if self.rehearse else 256)
+        is_finished = run.get("steps") == steps
+        self.record("reference", run | {"finished": is_finished})
+        self.record("reference: steps", against(run.get("steps"), "at least", steps))
+        if run.get("steps") and "error" not in self.draw("reference", 16 if self.rehearse else 256) and is_finished:
+            shutil.rmtree(folder.path)  # so that only a reference with work left is ever continued
 
     def rival(self) -> None:
         """Tuned k-diffusion for the same 60 seconds, and its samples. It has no target. About 2 minutes."""
@@ -223,7 +226,7 @@ class Bench:
         """Repeats this command's targets, checks and failures. Returns whether nothing failed."""
         print("\nIn short" + " (a rehearsal, so its figures mean nothing)" * self.rehearse)
         rows = {name: self.results[name] for name in self.names}
-        failed = [name for name, figures in rows.items() if "error" in figures or figures.get("passed") is False]
+        failed = [name for name, figures in rows.items() if has_failed(figures)]
         for name, figures in rows.items():
             if name in failed:
                 print(f"{name:42} FAILED", contenders.shown(figures).splitlines()[-1][-200:])
