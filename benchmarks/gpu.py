@@ -112,7 +112,7 @@ class Bench:
             figures = cold.result()
             # The row itself shows whether a failure here matters: it may only have been short of memory, in company.
             kept = {key: figures[key] for key in ("compile_seconds", "seconds", "fell_back") if key in figures}
-            kept = kept or {"unfinished": figures["error"][-200:]}
+            kept = kept or {"unfinished": figures["error"].splitlines()[0][:200]}
             self.record(f"{name}, cold start", kept | {"compiling_at_once": min(len(colds), self.at_once)})
         timed = {name: self.attempt(name, partial(job, *budget)) for name, (job, budget) in rows.items()}
         return {name: None if has_failed(figures) else figures["images_per_second"] for name, figures in timed.items()}
