@@ -81,8 +81,10 @@ class SamplingConfig(Section):
     sampler: Annotated[Literal["dpmpp-2m-sde", "dpmpp-2m", "ddim", "heun", "ddpm"], Mark.INHERITED] = "dpmpp-2m-sde"
     """How noise is turned into an image."""
     steps: Annotated[PositiveInt, Mark.INHERITED] = 24
-    """Denoising steps."""
+    """Denoising steps. The default recipe sets 15."""
     sigma_min: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, Mark.INHERITED] = None
     """The last noise level, for the wiener and edm processes. Higher is smoother, lower is more detailed."""
     guidance: Annotated[float, Field(ge=0)] = 1.5
     """Classifier-free guidance for a model with classes; 1 turns it off."""
+    autoguidance: Annotated[float, Field(ge=1), Mark.INHERITED] = 1
+    """Push samples away from an earlier stage of the same model; 1 turns it off. The default recipe sets 1.9."""

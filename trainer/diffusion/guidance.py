@@ -1,17 +1,42 @@
-"""Classifier-free guidance (Ho and Salimans 2022)."""
+"""Guidance: pushing an estimate away from a worse one."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from trainer.diffusion.processes import Process
+
+Estimate = Callable[[Tensor, Tensor, Tensor], Tensor]
+# Above these quantiles of the training noise a guide narrows the variety, and below them it only adds grain.
+GUIDED_QUANTILES = 0.22, 0.987
+
+
+def guided_levels(process: Process, device: torch.device) -> list[float]:
+    """The lowest and the highest σ at which a guide is used (Kynkäänniemi et al. 2024)."""
+    return process.training_sigma(torch.tensor(GUIDED_QUANTILES, device=device)).tolist()
+
 
 def guided_estimate(
-    denoiser: Callable[[Tensor, Tensor, Tensor], Tensor], x: Tensor, sigma: float, condition: Tensor, scale: float
+    denoiser: Estimate,
+    x: Tensor,
+    sigma: float,
+    condition: Tensor,
+    scale: float,
+    guide: Estimate | None = None,
+    guide_scale: float = 1,
 ) -> Tensor:
-    """Scale 1 is the conditional estimate; more pushes it away from the unconditional one, at twice the cost."""
+    """D + (scale − 1)·(D − D without the class) + (guide_scale − 1)·(D − the guide's D). Each term takes a pass.
+
+    The second is classifier-free guidance (Ho and Salimans 2022), and the third autoguidance (Karras et al. 2024).
+    """
+    sigmas = x.new_full((len(x),), sigma)
     if scale == 1:
-        return denoiser(x, x.new_full((len(x),), sigma), condition)
-    conditions = torch.cat([condition, torch.zeros_like(condition)])
-    conditional, unconditional = denoiser(torch.cat([x, x]), x.new_full((2 * len(x),), sigma), conditions).chunk(2)
-    return unconditional.lerp(conditional, scale)
+        estimate = guided = denoiser(x, sigmas, condition)
+    else:
+        conditions = torch.cat([condition, torch.zeros_like(condition)])
+        estimate, unconditional = denoiser(torch.cat([x, x]), sigmas.repeat(2), conditions).chunk(2)
+        guided = unconditional.lerp(estimate, scale)
+    if guide is None or guide_scale == 1:
+        return guided
+    return guided + (guide_scale - 1) * (estimate - guide(x, sigmas, condition))

@@ -21,6 +21,7 @@ FIRST_CHECK_STEP, CHECK_SPACING = 64, 2**0.5
 CHECK_SAMPLES, MOST_SAMPLES = 192, 960  # with no copy among the first, the rate is shown to be under the limit
 CHECK_SHARE, OVERRUN_SHARE, MOST_CHECK_STEPS = 0.2, 0.025, 50
 ERROR_CALLS = 3 * 6  # three sets of weights or images, at six noise levels
+GUIDED_SHARE = 0.6  # of a sampler's steps
 DECODER_FLOPS_PER_PIXEL = 1e7  # of Stable Diffusion's autoencoder
 
 
@@ -42,9 +43,8 @@ def largest_share(workload: Workload, count: int) -> int:
 
 def preview_cost(config: Plan, workload: Workload, count: int) -> float:
     sampling, count = config.sampling, largest_share(workload, count)
-    calls = (
-        sampling.steps * (1 + (workload.classes > 0 and sampling.guidance != 1)) * (1 + (sampling.sampler == "heun"))
-    )
+    passes = 1 + (workload.classes > 0 and sampling.guidance != 1) + GUIDED_SHARE * (sampling.autoguidance != 1)
+    calls = sampling.steps * passes * (1 + (sampling.sampler == "heun"))
     decoding = DECODER_FLOPS_PER_PIXEL * math.prod(config.image_size) if config.model.autoencoder else 0
     return calls * passes_per_call(config, workload, count) + count * decoding / (flops_per_image(config, workload) / 3)
 

@@ -2,3 +2,4 @@
 size: 256
 model: {autoencoder: stabilityai/sd-vae-ft-mse}
 preview: {count: 8, final: 16}
+sampling: {autoguidance: 1.9, steps: 15}

@@ -3,6 +3,7 @@
 import logging
 
 import torch
+from torch import Tensor
 
 from trainer.config.flags import Options, marked
 from trainer.config.precedence import new_config, recipe_options
@@ -37,23 +38,25 @@ def fine_tuning_config(given: Options, source: SavedModel) -> Config:
     return new_config(given, inherited)
 
 
-def inherit_weights(denoiser: Denoiser, config: Config, classes: tuple[str, ...], source: SavedModel) -> None:
-    """A class keeps its vector by name, and a new one starts as "no class"."""
+def inherited_weights(
+    denoiser: Denoiser, config: Config, classes: tuple[str, ...], source: SavedModel, state: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """The source's `state`, fitted to the denoiser. A class keeps its vector by name, and a new one starts as "no class"."""
     known = {name: row for row, name in enumerate(condition_names(source.config, source.classes))}
     weights = {}
     for key, fresh in denoiser.state_dict().items():
-        stored = source.weights.get(key)
+        stored = state.get(key)
         if key.endswith("condition.vectors"):
-            zero = torch.zeros_like(fresh[0])
+            zero = torch.zeros_like(fresh[0], device="cpu")
             names = condition_names(config, classes)
-            weights[key] = torch.stack([source.weights[key][known[name]] if name in known else zero for name in names])
+            weights[key] = torch.stack([state[key][known[name]] if name in known else zero for name in names])
         elif stored is not None and stored.shape == fresh.shape:
             weights[key] = stored
         else:
             weights[key] = fresh
-            if key.startswith("network."):
+            if key.startswith("network.") and state is source.weights:
                 logger.warning("%s has another shape in %s, so it starts afresh.", key, source.origin)
     if config.image_size != source.config.image_size:
         # What the process knows of the data belongs together, and part of it is for one size only.
         weights |= denoiser.process.state_dict(prefix="process.")
-    denoiser.load_state_dict(weights)
+    return weights

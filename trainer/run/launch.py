@@ -29,7 +29,7 @@ from trainer.ranks import Ranks
 from trainer.run.apple_gpu import check_against_cpu
 from trainer.run.devices import build_accelerator, own_accelerate_state, own_compiler_cache
 from trainer.run.dry_run import dry_run
-from trainer.run.fine_tuning import inherit_weights
+from trainer.run.fine_tuning import inherited_weights
 from trainer.run.inputs import Inputs, open_inputs
 from trainer.run.latents import encoded
 from trainer.run.plan import plan_of, workload_of
@@ -135,11 +135,14 @@ def build_trainer(
             # Augmentation sets in late, when random vectors for it would upset all that the network has learned.
             layer.vectors.data[-AUGMENTATIONS:] = 0
     if inputs.source:
-        inherit_weights(denoiser, plan, classes, inputs.source)
+        denoiser.load_state_dict(inherited_weights(denoiser, plan, classes, inputs.source, inputs.source.weights))
     check_against_cpu(Pipeline(denoiser, codec, plan, classes), accelerator.device)
     objective = objective or Denoising(plan.diffusion.loss)
     execution = passes(plan, workload), compiles(plan, workload)
-    return Trainer(denoiser, objective, examples, plan, [], accelerator, ranks, codec, classes, *execution)
+    trainer = Trainer(denoiser, objective, examples, plan, [], accelerator, ranks, codec, classes, *execution)
+    if (source := inputs.source) and source.guide and (snapshots := trainer.learner.snapshots):
+        snapshots.start_from(inherited_weights(denoiser, plan, classes, source, source.guide))
+    return trainer
 
 
 def own_callbacks(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) -> list[Callback]:

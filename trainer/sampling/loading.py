@@ -2,6 +2,7 @@
 
 import logging
 import os
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -84,16 +85,22 @@ def build_pipeline(
     config = model.config.updated({"precision": precision, "trust_code": trust_code})
     codec = build_codec(model.autoencoder, model.pins.get("autoencoder", {}), device)
     with torch.random.fork_rng(devices=[]):  # the caller's random numbers are not ours to use up
-        denoiser = build_denoiser(config, network_type(config, network), codec, model.classes)
-    try:
-        denoiser.load_state_dict(model.weights)
-    except RuntimeError as error:
-        raise UserError(
-            f"the weights of {model.origin} do not fit the network that its config describes: {error}"
-        ) from None
-    if precision == "fp16":
-        denoiser.register_forward_hook(leave_fp16_on_overflow, with_kwargs=True)
-    return Pipeline(denoiser.to(device).eval().requires_grad_(False), codec, config, model.classes, origin=model.origin)
+        untrained = build_denoiser(config, network_type(config, network), codec, model.classes)
+
+    def loaded(denoiser: Denoiser, weights: dict[str, Tensor]) -> Denoiser:
+        try:
+            denoiser.load_state_dict(weights)
+        except RuntimeError as error:
+            raise UserError(
+                f"the weights of {model.origin} do not fit the network that its config describes: {error}"
+            ) from None
+        if precision == "fp16":
+            denoiser.register_forward_hook(leave_fp16_on_overflow, with_kwargs=True)
+        return denoiser.to(device).eval().requires_grad_(False)
+
+    guide = loaded(deepcopy(untrained), model.guide) if model.guide else None
+    config = config if guide else config.updated({"sampling.autoguidance": 1})
+    return Pipeline(loaded(untrained, model.weights), codec, config, model.classes, guide, origin=model.origin)
 
 
 def load(

@@ -21,7 +21,7 @@ from trainer.data.augmentation import AUGMENTATIONS
 from trainer.data.batches import to_pixels
 from trainer.data.pictures import grid, to_pil
 from trainer.diffusion.denoiser import Denoiser
-from trainer.diffusion.guidance import guided_estimate
+from trainer.diffusion.guidance import guided_estimate, guided_levels
 from trainer.diffusion.samplers import SAMPLERS
 from trainer.errors import NonFiniteSamplesError, UserError
 from trainer.models.codecs import Codec
@@ -75,6 +75,8 @@ class Pipeline:
     codec: Codec
     config: Config
     classes: tuple[str, ...]
+    guide: Denoiser | None = None
+    """An earlier stage of the denoiser, for autoguidance."""
     label_cycle: Sequence[int] = ()
     """The labels that samples take in turn when none is asked for; by default each class once."""
     origin: str | None = None
@@ -105,7 +107,7 @@ class Pipeline:
 
         A model with classes draws each in turn, unless `label` names one, or is a list to take in turn.
         `noise` is (count, *model.shape), standard normal, and replaces the starting noise of `seed`.
-        `sampler`, `steps`, `sigma_min` and `guidance` override the model's own settings.
+        `sampler`, `steps`, `sigma_min`, `guidance` and `autoguidance` override the model's own settings.
         """
         if count is None:
             count = len(noise) if noise is not None else len(listed_labels(label))
@@ -143,9 +145,11 @@ class Pipeline:
         labels = torch.tensor([cycle[index % len(cycle)] for index in indices], device=self.device)
         condition = condition_of(self.config, self.classes, labels)
         guidance = settings.guidance if self.classes and self.config.diffusion.label_dropout else 1
+        lowest, highest = guided_levels(self.denoiser.process, self.device)
 
         def denoise(x: Tensor, sigma: float) -> Tensor:
-            estimate = guided_estimate(self.denoiser, x, sigma, condition, guidance)
+            guide = self.guide if lowest <= sigma <= highest else None
+            estimate = guided_estimate(self.denoiser, x, sigma, condition, guidance, guide, settings.autoguidance)
             return self.codec.limit(estimate.nan_to_num(torch.nan, torch.nan, torch.nan))  # a clamp would hide ±inf
 
         sigmas = self.denoiser.process.sampling_sigmas(settings.steps, settings.sigma_min)
@@ -172,7 +176,10 @@ class Pipeline:
         return np.stack([self.decoded(states[moment].to(self.device)) for moment in chosen])
 
     def settings(self, overrides: dict[str, Any]) -> SamplingConfig:
-        return validate(SamplingConfig, self.config.sampling.model_dump() | overrides)
+        settings = validate(SamplingConfig, self.config.sampling.model_dump() | overrides)
+        if settings.autoguidance != 1 and self.guide is None:
+            raise UserError("this model was trained without a guide, so its autoguidance can only be 1")
+        return settings
 
     def label_indices(self, label: Labels) -> Sequence[int]:
         """The classes that samples take in turn."""

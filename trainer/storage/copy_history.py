@@ -14,7 +14,10 @@ CONFIDENCE_Z = 1.96
 
 
 def sampling_name(options: SamplingConfig) -> str:
-    return " ".join(map(str, options.model_dump().values()))
+    """Without autoguidance, it is the name that format 2 gave."""
+    return " ".join(
+        map(str, options.model_dump(exclude={"autoguidance"} if options.autoguidance == 1 else None).values())
+    )
 
 
 @dataclass(frozen=True)

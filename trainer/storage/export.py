@@ -15,6 +15,7 @@ from trainer.storage.checkpoint import file_hash, read_tensors, write_tensors
 from trainer.storage.saved_model import SavedModel
 
 CONFIG, WEIGHTS, AUTOENCODER = "config.json", "model.safetensors", "autoencoder"
+GUIDE = "guide."
 
 
 def write_export(model: SavedModel, folder: Path) -> None:
@@ -31,7 +32,7 @@ def write_export(model: SavedModel, folder: Path) -> None:
                 for file in weight_files(place):
                     shutil.copyfile(file, folder / AUTOENCODER / file.name)
                 write_json(folder / AUTOENCODER / CONFIG, settings_of(place))
-    write_tensors(folder / WEIGHTS, model.weights)
+    write_tensors(folder / WEIGHTS, model.weights | {GUIDE + name: each for name, each in model.guide.items()})
     content = {"format": FORMAT, "step": model.step, "classes": model.classes, "config": config.shareable()}
     write_json(
         folder / CONFIG, content | {"pins": pins, "scheduler": model.scheduler, "sha256": file_hash(folder / WEIGHTS)}
@@ -48,7 +49,10 @@ def read_export(folder: Path, origin: str) -> SavedModel:
         if (folder / AUTOENCODER).is_dir():
             config = config.updated({"model.autoencoder": str((folder / AUTOENCODER).absolute())})
         classes, weights = tuple(content["classes"]), read_tensors(folder / WEIGHTS)
+        guide = {name.removeprefix(GUIDE): weights.pop(name) for name in list(weights) if name.startswith(GUIDE)}
         pins, scheduler = content.get("pins", {}), content.get("scheduler", {})
-        return SavedModel(config, classes, weights, content["step"], origin, pins=pins, scheduler=scheduler)
+        return SavedModel(
+            config, classes, weights, content["step"], origin, pins=pins, scheduler=scheduler, guide=guide
+        )
     except (FileNotFoundError, KeyError, ValueError, SafetensorError) as error:
         raise UserError(f"{origin} is not a whole Imago export ({type(error).__name__}: {error})") from None

@@ -76,6 +76,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> SavedModel:
         run=run if run.is_run() else None,
         pins=checkpoint.manifest.get("pins", {"data": {"sha256": checkpoint.manifest["data_fingerprint"]}}),
         scheduler=checkpoint.manifest.get("scheduler", {}),
+        guide=checkpoint.tensors("snapshots.guide."),
     )
 
 

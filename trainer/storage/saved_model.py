@@ -43,6 +43,8 @@ class SavedModel:
     pins: Pins = field(default_factory=dict)
     scheduler: dict[str, Any] = field(default_factory=dict)
     """The sampling settings of the diffusers pipeline that it descends from."""
+    guide: dict[str, "Tensor"] = field(default_factory=dict)
+    """The state of the earlier denoiser for autoguidance, if it has one."""
 
     @property
     def autoencoder(self) -> str | None:

@@ -17,6 +17,7 @@ from trainer.storage.checkpoint import Checkpoint
 from trainer.training.average import WeightAverage
 from trainer.training.compiler import Compiler
 from trainer.training.dropout import use_keyed_dropout
+from trainer.training.guide import Snapshots
 from trainer.training.loss_scale import LossScale
 from trainer.training.objective import Batch, Denoising, Objective
 from trainer.training.optimizer import MuonAdamW
@@ -81,6 +82,7 @@ class Learner:
         for buffer in loss.buffers() if accelerator.num_processes > 1 else ():
             torch.distributed.broadcast(buffer, src=0)
         self.average.ema_model.load_state_dict(denoiser.state_dict())
+        self.snapshots = Snapshots(self.average.ema_model) if plan.sampling.autoguidance != 1 else None
 
     def gradients(self, passes: Sequence[Pass]) -> tuple[list[Tensor | None], list[tuple[str, Tensor]]]:
         """Summed over the passes and averaged over the ranks, and this rank's losses of each pass."""
@@ -116,7 +118,8 @@ class Learner:
     @property
     def modules(self) -> dict[str, nn.Module]:
         """By the prefix of their tensors in a checkpoint."""
-        return {"model.": self.denoiser, "ema.": self.average.ema_model, "objective.": self.objective}
+        modules = {"model.": self.denoiser, "ema.": self.average.ema_model, "objective.": self.objective}
+        return modules | ({"snapshots.": self.snapshots} if self.snapshots else {})
 
     def tensors(self) -> dict[str, Tensor]:
         states = {prefix: module.state_dict() for prefix, module in self.modules.items()}
@@ -127,12 +130,20 @@ class Learner:
         """Those of `tensors` that no gradient trains."""
         return {prefix + name for prefix, module in self.modules.items() for name, _ in module.named_buffers()}
 
-    def load(self, checkpoint: Checkpoint, updates: int) -> None:
+    def load_modules(self, checkpoint: Checkpoint) -> None:
         for prefix, module in self.modules.items():
             try:
-                module.load_state_dict(checkpoint.tensors(prefix))
+                if (tensors := checkpoint.tensors(prefix)) or not isinstance(module, Snapshots):
+                    module.load_state_dict(tensors)
+                else:  # autoguidance has been turned on since
+                    module.start_from(self.average.ema_model.state_dict())
             except RuntimeError as error:
                 raise UserError(f"{checkpoint.path} does not fit this network or objective: {error}") from None
+
+    def load(self, checkpoint: Checkpoint, updates: int) -> None:
+        if not self.snapshots and checkpoint.tensors("snapshots.guide."):  # it may be turned on again
+            self.snapshots = Snapshots(self.average.ema_model)
+        self.load_modules(checkpoint)
         self.optimizer.load_moments(checkpoint.tensors("optimizer."), updates)
         self.average.step.fill_(updates)
         self.loss_scale.load(checkpoint.manifest["counters"]["loss_scaler"])

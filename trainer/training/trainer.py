@@ -26,6 +26,7 @@ from trainer.training.callback import Callback, checked_figures, named_callbacks
 from trainer.training.clock import UNTIMED_STEPS, Clock
 from trainer.training.compiler import Compiler
 from trainer.training.dropout import set_dropout_rate
+from trainer.training.guide import is_snapshot
 from trainer.training.learner import Learner
 from trainer.training.losses import MOST_UNREAD_STEPS, Losses
 from trainer.training.objective import Denoising, Objective
@@ -60,7 +61,8 @@ class Trainer:
         )
         self.passes = Passes(examples, plan, classes, share, passes, device, self.compiler)
         self.learner = Learner(denoiser, objective, plan, accelerator, self.compiler)
-        self.model = Pipeline(self.learner.average.ema_model, codec, plan, classes)
+        guide = self.learner.snapshots.guide if self.learner.snapshots else None
+        self.model = Pipeline(self.learner.average.ema_model, codec, plan, classes, guide)
         """Samples from the averaged weights."""
         self.step = self.first_step = 0
         self.losses, self.schedule, self.clock = Losses(), Schedule(), Clock()
@@ -138,6 +140,8 @@ class Trainer:
             self.losses.window = {}
         self.step, self.states_before, self.is_stepping = self.step + 1, {}, False
         self.losses.add(self.step, figures)
+        if self.learner.snapshots and is_snapshot(self.step):
+            self.learner.snapshots.take(self.model.denoiser)
         if self.compiler.is_new and self.compiler.settle(self.ranks):
             self.learner.copy_main_rank()
 

@@ -28,8 +28,7 @@ def remeasure(trainer: Trainer, evaluate: Evaluate, copy_check: CopyCheck) -> No
         current = {prefix: deepcopy(module.state_dict()) for prefix, module in modules.items()}
         with suppress(DamagedError):
             checkpoint = ranks.from_main(partial(Checkpoint.verified, paths[row["step"]]))
-            for prefix, module in modules.items():
-                module.load_state_dict(checkpoint.tensors(prefix))
+            trainer.learner.load_modules(checkpoint)
             if has_old_errors:
                 row |= evaluate.measure(trainer)
             if has_old_samples and (records := copy_check.measure(trainer, row["step"], row["copy_samples"])):
