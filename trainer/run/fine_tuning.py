@@ -41,7 +41,7 @@ def fine_tuning_config(given: Options, source: SavedModel) -> Config:
 def inherited_weights(
     denoiser: Denoiser, config: Config, classes: tuple[str, ...], source: SavedModel, state: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    """The source's `state`, fitted to the denoiser. A class keeps its vector by name, and a new one starts as "no class"."""
+    """`state`, fitted to the denoiser. A class keeps its vector by name, and a new one starts as no class."""
     known = {name: row for row, name in enumerate(condition_names(source.config, source.classes))}
     weights = {}
     for key, fresh in denoiser.state_dict().items():
