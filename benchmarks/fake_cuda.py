@@ -56,6 +56,8 @@ class Counting(TorchDispatchMode):
             with unset_fake_temporarily():
                 result = func(*args, **kwargs | ({"pin_memory": False} if "pin_memory" in kwargs else {}))
             return pinned(result) if kwargs.get("pin_memory") else result
+        if name == "stack" and not all(map(is_on_gpu, args[0])):  # fake tensors allow it, if each is one number
+            raise RuntimeError("Expected all tensors to be on the same device")
         is_download = name == "_to_copy" and target is not None and not is_for_gpu
         if is_download or name in ("_local_scalar_dense", "equal", "is_nonzero"):
             self.waits[name] += 1
@@ -124,6 +126,8 @@ def fake_cuda(gpu: str = "H100"):
         "get_device_capability": (properties.major, properties.minor),
         "get_device_name": properties.name,
         "max_memory_reserved": 0,
+        "get_rng_state": None,
+        "set_rng_state": None,
         "amp.common.amp_definitely_not_available": False,
     }
     replacements = {

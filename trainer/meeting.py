@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from trainer.errors import RankError, UserError
@@ -31,7 +32,9 @@ def join(device_type: str) -> None:
     if len(set(exchanged(store, index, count, device_type, patience))) > 1:
         raise UserError("some ranks have a GPU and others have none; give every node a GPU, or none")
     if device_type == "cuda":
-        dist.init_process_group("nccl", store=store, rank=index, world_size=count)
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        # A node with a warm compiler cache waits here for one without, which can outlast NCCL's usual ten minutes.
+        dist.init_process_group("nccl", store=store, rank=index, world_size=count, timeout=patience)
         return
     with connecting(store, index, count, patience):
         dist.init_process_group("gloo", store=store, rank=index, world_size=count, timeout=DEADLINE)

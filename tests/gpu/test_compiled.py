@@ -9,11 +9,14 @@ import pytest
 import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import counters
 
+import trainer
+from benchmarks.fake_cuda import fake_cuda
 from tests.support.runs import assert_same_end, completed, launch_command, losses, options, rewind, train
 from trainer.storage.checkpoint import newest_good
 
-ONE_LEVEL = "--model.widths 32 --model.attended 0"
+ONE_LEVEL = "--model.widths 128 --model.depth 1 --model.attended 0"  # over 1 MB, so that DDP cuts its graph
 
 
 @pytest.fixture(autouse=True)
@@ -37,13 +40,46 @@ def test_two_compiled_ranks_train_as_one_eager_one_and_resume_to_the_same_bits(s
     assert_same_end(resumed, whole)
 
 
+def compile_with(monkeypatch, bw_compiler):
+    backend = aot_autograd(fw_compiler=as_it_is, bw_compiler=bw_compiler)
+    compile = partial(torch.compile, backend=backend)
+    monkeypatch.setattr(torch, "compile", lambda function, options, dynamic: compile(function, dynamic=dynamic))
+
+
+def as_it_is(graph, inputs):
+    return make_boxed_func(graph.forward)
+
+
+class Unusual(trainer.Denoising):
+    """Looks at a gradient, takes turns among its heads, and returns a figure that it made on the CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads = torch.nn.ParameterList(torch.ones(()) for _ in range(3))
+
+    def forward(self, denoiser, batch):
+        loss = super().forward(denoiser, batch)["loss"]
+        if not loss.is_cuda:
+            loss = loss / (1 + torch.autograd.grad(loss, denoiser.network.head.bias, retain_graph=True)[0].norm())
+        return {"loss": loss * self.heads[batch.step % 3], "turn": torch.tensor(batch.step % 3)}
+
+
+def test_someone_elses_objective_may_do_all_that_it_could_eagerly(shapes, tmp_path, monkeypatch):
+    quick = {"size": 8, "steps": 4, "batch": 4, "model": {"widths": [32]}, "sampling": {"steps": 2}, "compile": True}
+    fit = partial(trainer.fit, shapes, wandb={"mode": "disabled"}, preview={"final": 0}, eval={"count": 0}, **quick)
+    with fake_cuda():
+        fit(objective=Unusual(), out=tmp_path / "on a gpu")
+    compile_with(monkeypatch, as_it_is)
+    counters.clear()
+    fit(objective=Unusual(), out=tmp_path / "compiled")
+    assert counters["stats"]["unique_graphs"] == 2  # the batch and the denoiser
+
+
 def test_a_backward_pass_that_does_not_compile_is_run_eagerly(shapes, trained, tmp_path, monkeypatch, capsys):
     def stale(graph, inputs):
         raise OSError(116, "Stale file handle")
 
-    backend = aot_autograd(fw_compiler=lambda graph, inputs: make_boxed_func(graph.forward), bw_compiler=stale)
-    compile = partial(torch.compile, backend=backend)
-    monkeypatch.setattr(torch, "compile", lambda function, options, dynamic: compile(function, dynamic=dynamic))
+    compile_with(monkeypatch, stale)
     assert_same_end(train(shapes, tmp_path / "run", "--compile"), trained)
     message = capsys.readouterr().err
     assert message.count("runs eagerly") == 1 and "Stale file handle" in message

@@ -63,6 +63,16 @@ def test_adamw_with_clipping_follows_torchs_own_and_keeps_its_moments():
     torch.testing.assert_close({name: optimizer.moments()[name] for name in expected}, expected)
 
 
+def test_a_weight_without_a_gradient_keeps_its_moments():
+    weights = nn.ParameterList([torch.ones(32, 32), torch.ones(3), torch.ones(2)])
+    optimizer = optimizer_of(weights, [weights[0]])
+    descend(optimizer, [torch.ones_like(weight) for weight in weights])
+    before = {name: moment.clone() for name, moment in optimizer.moments().items()}
+    descend(optimizer, [None, None, torch.ones(2)])
+    changed = {name for name, moment in optimizer.moments().items() if not torch.equal(moment, before[name])}
+    assert changed == {"2.exp_avg", "2.exp_avg_sq", "1.step", "2.step"}
+
+
 def planned(steps, warmup=3, decay=0.4):
     return new_config({"steps": steps, "optimizer.warmup": warmup, "optimizer.decay": decay})
 

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from trainer.data.augmentation import draw_augmentations
 from trainer.data.batches import Examples
+from trainer.data.neighbours import chunks
 from trainer.data.order import Purpose, generator, images_at
 
-MOST_BYTES_ON_DEVICE = 2**30
+MOST_BYTES_ON_DEVICE, MOST_SHARE_OF_DEVICE = 2**30, 1 / 32
 BLOCK_BYTES, MOST_BLOCK_STEPS = 2**23, 16
 # A cold memory map stalls at each image, so many must be asked for at once. They are threads, as TERM kills processes.
 READERS = 8
@@ -60,11 +61,14 @@ class Stream:
     @cached_property
     def resident(self) -> Tensor | None:
         """All the images, if they are few enough to stay on a GPU."""
-        examples, size = self.examples, max(1, BLOCK_BYTES // self.examples.array[0].nbytes)
-        if self.device.type == "cpu" or len(examples) * examples.array[0].nbytes > MOST_BYTES_ON_DEVICE:
+        examples, first = self.examples, self.examples.gather(slice(1))
+        memory = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else 0
+        if len(examples) * first.nbytes > min(MOST_BYTES_ON_DEVICE, MOST_SHARE_OF_DEVICE * memory):
             return None
-        parts = (examples.gather(slice(start, start + size)) for start in range(0, len(examples), size))
-        return torch.cat([part.to(self.device) for part in parts])
+        images = torch.empty(len(examples), *first.shape[1:], dtype=first.dtype, device=self.device)
+        for part in chunks(examples):
+            images[part].copy_(examples.gather(part))
+        return images
 
     def draws(self, step: int) -> list[np.ndarray]:
         """They are made for the whole batch, and so do not depend on how it is split."""

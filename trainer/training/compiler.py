@@ -4,10 +4,12 @@ import logging
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch._functorch import config
 
 from trainer.ranks import Ranks
 from trainer.text import cause
@@ -26,32 +28,29 @@ class Compiler:
         """Left to time its kernels, each rank may choose to add in another order. `same_on_all_ranks` forbids that."""
         if not self.is_on:
             return eager
-        # Importing these takes a second.
-        from torch._dynamo.exc import TorchDynamoException
-        from torch._functorch import config
-
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # what is in float32 here needs all of it
         options: Any = {"triton.cudagraphs": self.cuda_graphs} | ({"deterministic": True} if same_on_all_ranks else {})
         compiled = torch.compile(eager, dynamic=False, options=options)
-        # Or the backward pass would be compiled in the middle of itself, where a failure cannot be undone.
-        backward_too = config.patch(force_non_lazy_backward_lowering=True)
 
         def attempt(*arguments: Any, **keywords: Any) -> Any:
             if self.is_on:
                 try:
-                    with backward_too:
-                        return compiled(*arguments, **keywords)
-                except TorchDynamoException as error:
+                    return compiled(*arguments, **keywords)
+                except torch._dynamo.exc.TorchDynamoException as error:
                     logger.warning("torch.compile has failed, so training runs eagerly: %s", cause(error))
                     self.is_on = False
             return eager(*arguments, **keywords)
 
         return attempt
 
-    def module(self, module: nn.Module) -> None:
-        """As Module.compile does it, which keeps the names of the weights, and leaves a copy of the module eager."""
-        if self.is_on:
-            module._compiled_call_impl = self.function(module._call_impl)
+    def module(self, module: nn.Module, may_retain_graph: bool) -> AbstractContextManager[Any]:
+        """Compiles it in place. Returns the settings that its forward and backward passes must run under."""
+        if not self.is_on:
+            return nullcontext()
+        # As Module.compile does it, which keeps the names of the weights, and leaves a copy of the module eager.
+        module._compiled_call_impl = self.function(module._call_impl)
+        # Or the backward pass would be compiled in the middle of itself, where a failure cannot be undone.
+        return config.patch(force_non_lazy_backward_lowering=True, donated_buffer=not may_retain_graph)
 
     def begin_step(self) -> None:
         if self.is_new and self.started is None:

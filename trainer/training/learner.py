@@ -71,7 +71,8 @@ class Learner:
         )
         self.loss_scale = LossScale(dynamic=plan.precision == "fp16").to(device)
         # Someone else's objective may branch on the step, or keep what it likes, so it stays plain Python.
-        compiler.module(loss if type(objective) is Denoising else denoiser)
+        is_foreign = type(objective) is not Denoising
+        self.autograd_settings = compiler.module(denoiser if is_foreign else loss, may_retain_graph=is_foreign)
         self.descend = compiler.function(self.descent, same_on_all_ranks=True)
         with warnings.catch_warnings():
             warnings.filterwarnings(
@@ -89,10 +90,10 @@ class Learner:
         losses = []
         for index, (batch, keys) in enumerate(passes, 1):
             self.dropout_keys.set(keys)
-            with nullcontext() if index == len(passes) else self.accelerator.no_sync(self.loss):
+            with self.autograd_settings, nullcontext() if index == len(passes) else self.accelerator.no_sync(self.loss):
                 named = self.loss(batch)
                 named["loss"].backward(self.loss_scale.scale)
-            losses += [(name, value.detach()) for name, value in named.items()]
+            losses += [(name, value.detach().to(keys.device)) for name, value in named.items()]
         gradients = [weight.grad for weight in self.optimizer.weights]
         for weight in self.optimizer.weights:
             weight.grad = None
@@ -109,7 +110,9 @@ class Learner:
         """Returns the losses of each pass, and the gradient's norm. If that is not finite, no weight has changed."""
         self.optimizer.rate.fill_(learning_rate)
         gradients, losses = self.gradients(passes)
-        return [*losses, ("grad_norm", self.descend(gradients, len(passes)))]
+        # Each new set of weights that have a gradient would be compiled again.
+        descend = self.descent if any(each is None for each in gradients) else self.descend
+        return [*losses, ("grad_norm", descend(gradients, len(passes)))]
 
     def copy_main_rank(self) -> None:
         for tensor in (*self.optimizer.weights, *self.optimizer.buffers(), *self.average.parameters()):

@@ -136,10 +136,13 @@ class MuonAdamW(nn.Module):
         gradient, rate = torch.where(is_finite, gradient, 0), self.rate * is_finite
 
         self.updates += is_finite
-        self.first.lerp_(gradient, (1 - self.betas[0]) * is_finite)
-        end = len(self.first) - len(self.second)
+        end, moves = len(self.first) - len(self.second), is_finite
+        if any(each is None for each in gradients):  # such a weight keeps its moments
+            moves = torch.cat([(is_finite & (each is not None)).expand(weight.numel()) for weight, each in pairs])
+        self.first.lerp_(gradient, (1 - self.betas[0]) * moves)
+        self.second.lerp_(gradient[end:].square(), (1 - self.betas[1]) * (moves[end:] if moves.ndim else moves))
         changes = self.muon(gradient[:end].lerp(self.first[:end], self.betas[0]), rate)
-        changes += self.adam(gradient[end:], self.first[end:], rate, is_finite)
+        changes += self.adam(self.first[end:], rate)
 
         used = [index for index, each in enumerate(gradients) if each is not None]
         weights: list[Tensor] = [self.weights[index] for index in used]
@@ -148,9 +151,8 @@ class MuonAdamW(nn.Module):
         torch._foreach_sub_(weights, [changes[index] for index in used])
         return norm
 
-    def adam(self, gradient: Tensor, first: Tensor, rate: Tensor, is_finite: Tensor) -> list[Tensor]:
+    def adam(self, first: Tensor, rate: Tensor) -> list[Tensor]:
         """Kingma and Ba 2015, algorithm 1."""
-        self.second.lerp_(gradient.square(), (1 - self.betas[1]) * is_finite)
         first_bias, second_bias = (1 - beta ** self.updates.clamp(min=1) for beta in self.betas)
         change = rate / first_bias * first / ((self.second / second_bias).sqrt() + ADAM_EPSILON)
         return per_weight(change, self.others)
