@@ -183,6 +183,15 @@ def test_without_diffusers_the_extra_is_named(pipeline, tmp_path, monkeypatch):
     assert "imago-diffusion[diffusers]" in refusal("sample", pipeline, "--out", tmp_path)
 
 
+@pytest.mark.parametrize("file", ["model_index.json", "scheduler/scheduler_config.json", "unet/config.json"])
+@pytest.mark.parametrize("content", ['{"cut', "[]"])
+def test_a_pipelines_damaged_settings_are_named(pipeline, tmp_path, file, content):
+    (shutil.copytree(pipeline, tmp_path / "damaged") / file).write_text(content)
+    assert f"cannot read the {file.rpartition('/')[2]}" in refusal(
+        "sample", tmp_path / "damaged", "--out", tmp_path / "out"
+    )
+
+
 def test_pickled_weights_are_not_read(pipeline, tmp_path):
     copy = shutil.copytree(pipeline, tmp_path / "copy")
     (copy / "unet/diffusion_pytorch_model.safetensors").unlink()

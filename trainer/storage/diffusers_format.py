@@ -1,7 +1,6 @@
 """diffusers' DDPM pipelines and autoencoders, in and out. Only safetensors are read, and no remote code is run."""
 
 import inspect
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +8,9 @@ from trainer.config.flags import Options, validate
 from trainer.config.run import Config
 from trainer.errors import UserError
 from trainer.extras import import_diffusers
+from trainer.files import read_json
 from trainer.models.networks.diffusers import unet_arguments
 from trainer.storage.saved_model import SavedModel
-from trainer.text import cause
 
 INDEX, SCHEDULER = "model_index.json", "scheduler_config.json"
 UNET = "network.unet."
@@ -36,7 +35,7 @@ SAMPLING_SETTINGS = (
 
 def pretrained(kind: str, folder: Path) -> Any:
     try:
-        if (found := json.loads((folder / "config.json").read_bytes()).get("_class_name")) != kind:
+        if (found := settings_in(folder / "config.json", str(folder)).get("_class_name")) != kind:
             raise ValueError(f"it is a {found}")
         return getattr(import_diffusers(), kind).from_pretrained(folder, use_safetensors=True).float()
     except (OSError, ValueError) as error:
@@ -51,12 +50,18 @@ def read_autoencoder(folder: Path) -> Any:
     return vae
 
 
+def settings_in(file: Path, origin: str) -> dict[str, Any]:
+    if not (settings := read_json(file)):
+        raise UserError(f"cannot read the {file.name} of {origin}: it is missing or damaged")
+    return settings
+
+
 def read_pipeline(folder: Path, origin: str) -> SavedModel:
     # Older pipelines keep all their parts in one folder.
     unet_folder, scheduler_folder = (
         folder / part if (folder / part).is_dir() else folder for part in ("unet", "scheduler")
     )
-    parts = json.loads((folder / INDEX).read_bytes())
+    parts = settings_in(folder / INDEX, origin)
     _, scheduler = parts.get("scheduler") or (None, None)
     process, settings = read_scheduler(scheduler_folder, scheduler, origin)
     unet = pretrained("UNet2DModel", unet_folder)
@@ -90,10 +95,7 @@ def read_pipeline(folder: Path, origin: str) -> SavedModel:
 def read_scheduler(folder: Path, indexed: str | None, origin: str) -> tuple[Options, dict[str, Any]]:
     """Our options for its process, and its sampling settings. `indexed` is its class in the pipeline's index."""
     diffusers = import_diffusers()
-    try:
-        stored = json.loads((folder / SCHEDULER).read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read the {SCHEDULER} of {origin}: {cause(error)}") from None
+    stored = settings_in(folder / SCHEDULER, origin)
     kinds = [kind for kind in (indexed, stored.get("_class_name")) if kind] or ["DDPMScheduler"]
     refuse({f"a {kind}": kind.removesuffix("Scheduler") not in DDPM_SAMPLERS for kind in kinds}, origin)
 
