@@ -152,10 +152,8 @@ def test_an_objectives_head_is_trained_saved_and_resumed_but_not_exported(shapes
     fit(shapes, resumed, objective=LearnedWeighting())
     assert_same_end(resumed, whole)
     imago("export", whole, "--out", tmp_path / "export")
-    assert {name.partition(".")[0] for name in load_file(tmp_path / "export/model.safetensors")} == {
-        "network",
-        "process",
-    }
+    exported = load_file(tmp_path / "export/model.safetensors")
+    assert {name.removeprefix("guide.").partition(".")[0] for name in exported} == {"network", "process"}
 
 
 def test_losses_without_a_total_are_added_up_and_columns_reach_the_objective(shapes, tmp_path):
