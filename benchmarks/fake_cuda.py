@@ -1,4 +1,4 @@
-"""A pretended GPU, on which Imago's commands run unchanged. Entering it changes torch for the rest of the process.
+"""A pretended GPU, on which Imago's commands run unchanged.
 
 CUDA tensors are torch's fake ones: they have a shape, a type and a device, but no values, and mixing them with CPU
 tensors raises as it would on a GPU. What is read from them is made up. So are the gradients, since the backward pass
@@ -19,7 +19,6 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-aten = torch.ops.aten
 GPUS = {
     "H100": {"major": 9, "minor": 0, "multi_processor_count": 132, "total_memory": 85e9},
     "T4": {"major": 7, "minor": 5, "multi_processor_count": 40, "total_memory": 15.8e9},

@@ -23,8 +23,8 @@ def read_yaml(path: Path) -> Options:
         if not isinstance(content, dict | None):
             raise UserError("expected lines of the form `option: value`")
         planned = content.pop(PLANNED, None) if content else None
-        options = flatten(without_retired(content or {}), Config)
-        if content and (planned or without_retired(content) != content):
+        options = flatten(current := without_retired(content or {}), Config)
+        if content and (planned or current != content):
             options.setdefault("sampling.autoguidance", 1)  # a run's own config from before format 3
         if isinstance(planned, dict):
             return options | as_edited(options, planned)
