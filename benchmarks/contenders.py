@@ -27,13 +27,13 @@ def path(text: str) -> Path:
 
 
 def execute(
-    *arguments: object, limit: float | None = None, log: Path | None = None, **environment: str
+    *arguments: object, limit: float | None = None, log: Path | None = None, root: Path = ROOT, **environment: str
 ) -> tuple[float, str]:
     """The command's wall time and output, which also joins `log`. Past the limit it is killed, with its children."""
     started, failure = time.monotonic(), None
     command = [sys.executable, "-m", *map(str, arguments)]
     with TemporaryFile("w+", errors="replace") as file:
-        process = psutil.Popen(command, cwd=ROOT, env=os.environ | environment, stdout=file, stderr=file)
+        process = psutil.Popen(command, cwd=root, env=os.environ | environment, stdout=file, stderr=file)
         try:
             failure = (code := process.wait(limit)) and f"exit status {int(code)}"
         except psutil.TimeoutExpired:
@@ -115,8 +115,8 @@ def seconds_to_first_step(out: Path, *options: object) -> float:
     return seconds
 
 
-def imago_samples(out: Path, count: int) -> None:
-    run("trainer.cli", "sample", out, "--count", count, "--out", out / "samples" / "default")
+def imago_samples(out: Path, count: int, **how: object) -> float:
+    return run("trainer.cli", "sample", out, "--count", count, "--out", out / "samples" / "default", **how)
 
 
 def shown(figures: dict) -> str:

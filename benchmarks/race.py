@@ -1,20 +1,21 @@
-"""Time to quality: gives each peer its budgets, and Imago a ladder of budgets, one at a time on this machine.
+"""Time to quality: gives each rival a budget, and Imago a ladder of budgets, one at a time on this machine.
 
 python -m benchmarks.race --data FIT --held-out HELD_OUT --out RESULTS
+
+The same command with other --minutes adds to RESULTS, which helps to find the shortest run that wins.
 """
 
 import argparse
 import shlex
-from collections.abc import Iterator
+from pathlib import Path
 
 from benchmarks import contenders
+from benchmarks.judge import Judge, wins
 from benchmarks.peers.systems import PEERS
-from benchmarks.score import Judge
 from trainer import hardware
 
-LADDER = [0.05, 0.08, 0.25, 0.5, 1, 2, 4]
-TUNED = "k-diffusion-tuned"
-TUNED_RUNS = ["--seconds 60 240", """--seconds 960 --tuning '{"adam": {"lr": 0.001}}'"""]
+IMAGO, EARLIER, TUNED = "imago", "earlier", "k-diffusion-tuned"
+SHIPPED_SAMPLES = 32  # those networks are slow to sample on a CPU
 
 
 def parse() -> argparse.Namespace:
@@ -24,43 +25,49 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--size", type=int, default=32)
     parser.add_argument("--channels", type=int, default=3)
     parser.add_argument("--samples", type=int, default=256)
-    parser.add_argument("--minutes", type=float, nargs="*", default=LADDER, help="Imago's budgets")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--tuned", nargs="+", default=TUNED_RUNS, help="each run's options for benchmarks.peers.run")
-    # The shipped networks are slow to sample on a CPU.
-    parser.add_argument("--shipped", default="--seconds 240 --samples 32", help="the same, for each other peer")
+    parser.add_argument("--minutes", type=float, nargs="*", default=[0.5, 1, 2, 4], help="Imago's budgets")
+    parser.add_argument("--rival-minutes", type=float, default=8)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=[TUNED])
+    parser.add_argument("--peer-options", default="", help="for benchmarks.peers.run, such as '--batch 16'")
+    parser.add_argument("--earlier", type=contenders.path, help="a checkout of an earlier Imago, as one more rival")
     return parser.parse_args()
 
 
-def peer_runs(arguments: argparse.Namespace) -> Iterator[tuple[str, list[object]]]:
-    for name in arguments.peers:
-        bf16 = ["--bf16"] * (name != "blog" and hardware.has_native_bf16(hardware.default_device()))
-        common = "--channels", arguments.channels, "--batch", 32, "--samples", arguments.samples, *bf16
-        for options in arguments.tuned if name == TUNED else [arguments.shipped]:
-            yield name, [*common, *shlex.split(options)]
+def train(system: str, minutes: float, out: Path, arguments: argparse.Namespace) -> tuple[dict, Path]:
+    """Its figures, and the folder that holds its samples."""
+    common = "--data", arguments.data, "--size", arguments.size
+    if system in (IMAGO, EARLIER):
+        root = arguments.earlier if system == EARLIER else contenders.ROOT
+        options = "--dataset.channels", arguments.channels, "--minutes", minutes
+        figures = contenders.imago(out, *common, *options, root=root)
+        return figures | {"sampling_seconds": contenders.imago_samples(out, arguments.samples, root=root)}, out
+    options = ["--seconds", 60 * minutes, "--channels", arguments.channels, "--batch", 32]
+    options += ["--samples", arguments.samples if system == TUNED else SHIPPED_SAMPLES]
+    if system != "blog" and hardware.has_native_bf16(hardware.default_device()):
+        options.append("--bf16")
+    ((folder, figures),) = contenders.peer(system, out, *common, *options, *shlex.split(arguments.peer_options)).items()
+    return figures, folder
 
 
 def main() -> None:
     arguments = parse()
-    results = contenders.Results(arguments.out)
+    results = contenders.Results(arguments.out, continues=True)
     judge = Judge(arguments.data, arguments.held_out, arguments.size, arguments.channels)
-    common = "--data", arguments.data, "--size", arguments.size
-    results.record("real images", judge.score(judge.training.spread(arguments.samples).gather().numpy()))
+    if "real images" not in results:
+        results.record("real images", judge.score(judge.training.spread(arguments.samples).gather().numpy()))
 
-    for minutes in arguments.minutes:
-        out = arguments.out / f"race-imago-{minutes:g}"
-        figures = contenders.imago(out, *common, "--dataset.channels", arguments.channels, "--minutes", minutes)
-        contenders.imago_samples(out, arguments.samples)
-        results.record(f"imago {60 * minutes:g}s", {"system": "imago"} | figures | judge.best_sampler(out))
-    ours = [figures for figures in results.values() if figures.get("system") == "imago"]
+    rivals = [*arguments.peers, EARLIER] if arguments.earlier else arguments.peers
+    runs = [(rival, arguments.rival_minutes) for rival in rivals] + [(IMAGO, each) for each in arguments.minutes]
+    for system, minutes in runs:
+        if (name := f"{system}-{minutes:g}") not in results:
+            figures, folder = train(system, minutes, arguments.out / name, arguments)
+            results.record(name, {"system": system} | figures | judge.best_sampler(folder))
 
-    for number, (name, options) in enumerate(peer_runs(arguments)):
-        budgets = contenders.peer(name, arguments.out / f"race-{number}-{name}", *common, *options)
-        for out, figures in budgets.items():
-            figures = {"system": name} | figures | judge.best_sampler(out)
-            enough = [run["seconds"] for run in ours if run["kid"] <= figures["kid"]]
-            speed_up = figures["seconds"] / min(enough) if enough else None
-            results.record(f"{name}, run {number}, {out.name}", figures | {"our_speed_up": speed_up})
+    ours = [figures for figures in results.values() if figures.get("system") == IMAGO]
+    for name, theirs in list(results.items()):
+        if theirs.get("system", IMAGO) != IMAGO:
+            enough = [run["seconds"] for run in ours if wins(run, theirs)]
+            results.record(name, theirs | {"our_speed_up": theirs["seconds"] / min(enough) if enough else None})
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import time
 
 import trainer
 from benchmarks import contenders
-from benchmarks.score import Judge
+from benchmarks.judge import Judge
 
 
 def main() -> None:

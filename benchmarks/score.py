@@ -12,21 +12,11 @@ import numpy as np
 
 import trainer
 from benchmarks.contenders import against, shown
-from trainer import hardware
-from trainer.config.dataset import DatasetConfig
-from trainer.data.batches import Examples
+from benchmarks.judge import Judge, read
 from trainer.data.pictures import grid, save_picture
-from trainer.data.prepare import prepare
 from trainer.evaluation.copies import CopySearch
-from trainer.evaluation.features import dinov2
-from trainer.evaluation.scoring import distances
 
 MOST_COPIES = 0.01
-
-
-def read(folder: Path, size: tuple[int, int], channels: int = 3) -> Examples:
-    images = prepare(str(folder), size, DatasetConfig(channels=channels))
-    return Examples(images.pixels, np.arange(len(images)), images.labels)
 
 
 def draw(run: str, count: int, data: str, file: str) -> dict:
@@ -47,30 +37,6 @@ def draw(run: str, count: int, data: str, file: str) -> dict:
         "widths": model.config.model.widths,
         "checkpoint": Path(model.origin).name,
     }
-
-
-class Judge:
-    def __init__(self, data: Path, held_out: Path, size: int, channels: int = 3) -> None:
-        self.size, self.channels = (size, size), channels
-        self.network = dinov2(None, self.size, hardware.default_device())
-        self.training, self.held_out = self.read(data), self.read(held_out)
-        self.reference = self.network.features(self.held_out.gather().numpy())
-
-    def read(self, folder: Path) -> Examples:
-        return read(folder, self.size, self.channels)
-
-    def score(self, samples: np.ndarray) -> dict:
-        figures = distances(self.network.features(samples), self.reference)
-        copies = CopySearch(self.training, self.held_out).find(samples)
-        return {name: figures[name] for name in ("kid", "kid_std", "fid")} | {"copy_rate": copies.rate}
-
-    def best_sampler(self, contender: Path) -> dict:
-        folders = [folder for folder in (contender / "samples").iterdir() if folder.is_dir()]
-        return self.best({folder.name: self.read(folder).gather().numpy() for folder in folders})
-
-    def best(self, by_sampler: dict[str, np.ndarray]) -> dict:
-        scores = [self.score(samples) | {"sampler": name} for name, samples in by_sampler.items()]
-        return min(scores, key=lambda score: score["kid"])
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from trainer.data.batches import to_pixels
 from trainer.data.pictures import to_pil
 
 UNTIMED_STEPS = 2
+GUIDE_SHARE = 1 / 8  # of a budget
 
 
 def now() -> float:
@@ -54,12 +55,15 @@ def main() -> None:
     for _ in range(UNTIMED_STEPS):
         peer.step()
     start_up, trained, steps = now() - psutil.Process().create_time(), 0.0, 0
+    guides, waiting = {}, sorted(arguments.seconds) if hasattr(peer, "snapshot") else []
     # No peer's schedule depends on its budget, so a longer run passes through each shorter one.
     for budget in sorted(arguments.seconds):
         started = now() - trained
         while steps < 1 or time.time() - started < budget:
             peer.step()
             steps += 1
+            while waiting and time.time() - started >= GUIDE_SHARE * waiting[0]:
+                guides[waiting.pop(0)] = peer.snapshot()
         trained = now() - started
         figures = {
             "start_up_seconds": start_up,
@@ -70,6 +74,7 @@ def main() -> None:
         }
         (out := arguments.out / f"{budget:g}s").mkdir(parents=True)
         (out / "figures.json").write_text(json.dumps(figures))
+        peer.guide = guides.get(budget)
         write_samples(peer, arguments.samples, out)
 
 

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.peers.common import Setup, batches
+from trainer import hardware
+from trainer.models.layers import unfused_attention
 
 SAMPLING_STEPS, ANCESTRAL_STEPS = 24, 100
 
@@ -199,19 +201,37 @@ class KDiffusion:
         self.ema_schedule.step()
 
     def sample(self, count: int, sampler: str) -> torch.Tensor:
-        sampler, lowest = sampler.split("-")
+        sampler, lowest, *scale = sampler.split("-")
         sigmas = self.library.sampling.get_sigmas_karras(SAMPLING_STEPS, float(lowest), 80, device=self.setup.device)
         x = 80 * self.setup.noise(count)
-        return getattr(self.library.sampling, f"sample_{sampler}")(self.average, x, sigmas, disable=True)
+
+        def denoise(x: torch.Tensor, sigma: torch.Tensor) -> torch.Tensor:
+            with self.setup.autocast():
+                estimate = self.average(x, sigma).float()
+                return self.guide(x, sigma).float().lerp(estimate, float(*scale)) if scale else estimate
+
+        return getattr(self.library.sampling, f"sample_{sampler}")(denoise, x, sigmas, disable=True)
 
 
 class KDiffusionTuned(KDiffusion):
-    """Shrunk, and with a higher rate, for a budget of minutes on a CPU."""
+    """Shrunk, with a higher rate for a budget of minutes on a CPU, and guided by an earlier stage of itself."""
 
     # Briefly trained networks score better when they stop above the 0.01 of its config.
-    samplers = ("dpmpp_2m_sde-0.05", "dpmpp_2m_sde-0.1", "dpmpp_2m_sde-0.2", "euler_ancestral-0.1")
+    samplers = tuple(f"{name}-0.1-{scale}" for name in ("dpmpp_2m_sde", "dpmpp_2m") for scale in (1.25, 1.5, 2))
     model = {"patch_size": 2, "depths": [1, 1, 1], "channels": [64, 64, 128], "mapping_out": 128}  # noqa: RUF012
     adam = {"lr": 2e-3, "betas": (0.9, 0.99)}  # noqa: RUF012
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        if setup.device.type == "cpu":  # what makes Imago's own steps quicker there, and this one's by a third
+            hardware.keep_freed_memory()
+            for denoiser in (self.denoiser, self.average):
+                denoiser.to(memory_format=torch.channels_last)
+            if setup.bf16:
+                F.scaled_dot_product_attention = lambda q, k, v, dropout_p: unfused_attention(q, k, v)
+
+    def snapshot(self) -> torch.nn.Module:
+        return copy.deepcopy(self.average)
 
 
 PEERS = {

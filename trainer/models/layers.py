@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
+MOST_UNFUSED_TOKENS = 256  # beyond this, the matrix of all pairs would outweigh the other activations
 
 
 def zeroed(module: M) -> M:
@@ -63,8 +64,14 @@ class SelfAttention(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         q, k, v = self.qkv(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # each (B, heads, N, D)
-        attended = F.scaled_dot_product_attention(normalised(q).type_as(v), normalised(k).type_as(v), v)
-        return self.out(attended.transpose(1, 2).flatten(2))
+        is_unfused = v.is_cpu and v.dtype == torch.bfloat16 and tokens.shape[1] <= MOST_UNFUSED_TOKENS
+        attend = unfused_attention if is_unfused else F.scaled_dot_product_attention
+        return self.out(attend(normalised(q).type_as(v), normalised(k).type_as(v), v).transpose(1, 2).flatten(2))
+
+
+def unfused_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """In bf16 on a CPU, torch's fused kernel takes three to eight times as long for a training step."""
+    return (q @ k.mT * q.shape[-1] ** -0.5).softmax(dim=-1) @ v
 
 
 def normalised(x: Tensor) -> Tensor:
