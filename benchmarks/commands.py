@@ -24,13 +24,17 @@ def timings(data: Path, size: int, count: int, out: Path) -> dict[str, float]:
         "train --dry-run": imago("train", "--data", data, *sized, "--out", out / "dry", "--dry-run"),
         "sample": imago("sample", run, "--count", count, "--out", out / "samples"),
         "evaluate": imago("evaluate", run, "--count", count),
+        "status": imago("status", run),
         "export": imago("export", run, "--out", out / "export"),
     }
     load, started = trainer.load, time.perf_counter()  # torch is imported before the clock starts
     model = load(out / "export")
     loaded = time.perf_counter()
     model.sample(count)
-    return seconds | {"trainer.load": loaded - started, "model.sample": time.perf_counter() - loaded}
+    sampled = time.perf_counter()
+    seconds |= {"trainer.load": loaded - started, "model.sample": sampled - loaded}
+    trainer.fit(data, size=size, steps=10, out=out / "fit", wandb={"mode": "disabled"})
+    return seconds | {"trainer.fit, 10 steps": time.perf_counter() - sampled}
 
 
 def main() -> None:

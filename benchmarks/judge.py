@@ -13,11 +13,10 @@ from trainer.data.prepare import prepare
 from trainer.evaluation.copies import CopySearch
 from trainer.evaluation.features import IMAGENET_MEAN, IMAGENET_STD, FeatureNetwork, dinov2
 from trainer.evaluation.scoring import distances
+from trainer.evaluation.tuning import MOST_VIVID, vividness
 from trainer.storage.copy_history import COPY_LIMIT
 
 RESNET = "microsoft/resnet-50"
-# Strong guidance lowers both KIDs while the pictures turn garish.
-MOST_VIVID = 1.15
 
 
 def read(folder: Path, size: tuple[int, int], channels: int = 3) -> Examples:
@@ -36,12 +35,6 @@ def resnet(device: torch.device) -> FeatureNetwork:
         return model(pixel_values=(resized - mean) / std).pooler_output.flatten(1)
 
     return FeatureNetwork(RESNET, RESNET, embed)
-
-
-def vividness(pixels: np.ndarray) -> np.ndarray:
-    """The mean spread of an image's brightness, and of its colours around grey."""
-    grey = pixels.mean(axis=3, keepdims=True)
-    return np.array([part.std(axis=(1, 2, 3)).mean() for part in (grey, pixels - grey)]).clip(min=1e-6)
 
 
 def is_sound(score: dict) -> bool:
@@ -68,7 +61,7 @@ class Judge:
         figures = distances(self.networks[0].features(samples), self.references[0])
         scale = self.references[1].square().mean().sqrt()  # KID's kernel expects features of about unit size
         second = distances(self.networks[1].features(samples) / scale, self.references[1] / scale)
-        contrast, colour = (vividness(samples) / vividness(self.real)).tolist()
+        contrast, colour = vividness(samples, self.real)
         return {name: figures[name] for name in ("kid", "kid_std", "recall")} | {
             "resnet_kid": second["kid"],
             "contrast": contrast,

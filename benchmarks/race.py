@@ -7,6 +7,7 @@ The same command with other --minutes adds to RESULTS, which helps to find the s
 
 import argparse
 import shlex
+import shutil
 from pathlib import Path
 
 from benchmarks import contenders
@@ -52,6 +53,9 @@ def train(system: str, minutes: float, out: Path, arguments: argparse.Namespace)
 def main() -> None:
     arguments = parse()
     results = contenders.Results(arguments.out, continues=True)
+    course = {name: str(getattr(arguments, name)) for name in ("data", "held_out", "size", "channels", "samples")}
+    if results.setdefault("course", course) != course:
+        raise SystemExit(f"{arguments.out} holds another race: {results['course']}")
     judge = Judge(arguments.data, arguments.held_out, arguments.size, arguments.channels)
     if "real images" not in results:
         results.record("real images", judge.score(judge.training.spread(arguments.samples).gather().numpy()))
@@ -60,6 +64,7 @@ def main() -> None:
     runs = [(rival, arguments.rival_minutes) for rival in rivals] + [(IMAGO, each) for each in arguments.minutes]
     for system, minutes in runs:
         if (name := f"{system}-{minutes:g}") not in results:
+            shutil.rmtree(arguments.out / name, ignore_errors=True)  # an interrupted run would resume, and seem quick
             figures, folder = train(system, minutes, arguments.out / name, arguments)
             results.record(name, {"system": system} | figures | judge.best_sampler(folder))
 

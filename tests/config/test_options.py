@@ -159,9 +159,9 @@ def test_the_network_grows_with_the_budget_and_the_data():
     short, long, large = config(2), config(600, flops=1e14), config(600, flops=1e14, images=10**6)
     assert short.model.widths[0] < long.model.widths[0] < large.model.widths[0]
     assert short.optimizer.lr > large.optimizer.lr
-    assert (
-        (short.model.dropout, short.diffusion.augment) == (long.model.dropout, long.diffusion.augment) == ("auto",) * 2
-    )
+    assert short.model.dropout == long.model.dropout == "auto"
+    assert [short.diffusion.augment_at(strength) for strength in (0, 1)] == [0, 0.5]
+    assert [long.diffusion.augment_at(strength) for strength in (0, 1)] == [0.05, 0.5]
     unprotected = derived(new_config({"minutes": 600, "regularize": "off"}), workload(flops=1e14))
     assert (unprotected.model.dropout, unprotected.diffusion.augment) == (0, 0)
 

@@ -6,7 +6,7 @@ import torch
 from trainer.diffusion.denoiser import Denoiser
 from trainer.diffusion.guidance import guided_estimate
 from trainer.diffusion.processes import DDPM, EDM, RectifiedFlow, cosine_betas, linear_betas
-from trainer.diffusion.samplers import SAMPLERS
+from trainer.diffusion.samplers import SAMPLERS, levels_visited
 from trainer.diffusion.wiener import Wiener
 
 MEAN, STD, SHAPE = 0.3, 0.4, (1, 2, 2)
@@ -66,6 +66,7 @@ def test_every_sampler_with_every_process_gives_the_data_distribution(process, s
     torch.manual_seed(0)
     denoiser = DENOISERS[process]()
     sigmas = denoiser.process.sampling_sigmas(1000 if sampler in ("ddpm", "ddim") else 200)
+    sigmas = levels_visited(sampler, sigmas)
     x = denoiser.process.pure_noise(torch.randn(2500, *SHAPE), torch.tensor(sigmas[0]))
 
     def denoise(x, sigma):

@@ -80,7 +80,7 @@ def test_it_resumes_exactly_and_outlasts_being_turned_off(shapes, guided, tmp_pa
     resumed, paused = (rewind(shutil.copytree(guided, tmp_path / name), 27) for name in ("resumed", "paused"))
     assert_same_end(train(shapes, resumed, *LONG), guided)
     train(shapes, paused, *LONG, "--sampling.autoguidance", 1)
-    assert np.array_equal(pixels(paused, autoguidance=1.9), pixels(guided))
+    assert np.array_equal(pixels(paused, autoguidance=2.4), pixels(guided))
 
 
 def test_it_can_be_turned_on_when_a_run_is_made_longer(shapes, tmp_path):

@@ -12,6 +12,8 @@ from trainer.config.section import Counts, Mark, Probability, Section
 KINDS = [module.name for module in pkgutil.iter_modules([str(files("trainer") / "models" / "networks")])]
 # What `auto` comes to at full strength.
 MOST_DROPOUT, MOST_AUGMENTATION = 0.25, 0.5
+PRIMED_AUGMENTATION = 0.05
+SamplerName = Literal["dpmpp-2m-half", "dpmpp-2m-sde", "dpmpp-2m", "ddim", "heun", "ddpm"]
 
 
 def _json_object(value: Any) -> Any:
@@ -70,21 +72,27 @@ class DiffusionConfig(Section):
     """DDPM: what the network predicts."""
     label_dropout: Probability = 0.1
     """Share of labels hidden in training, which is what makes guidance possible."""
-    augment: Probability | Literal["auto"] | None = None
-    """Chance of each non-leaking augmentation. By default `auto`, which rises with the dropout."""
+    augment: Probability | Literal["auto", "primed"] | None = None
+    """Chance of each non-leaking augmentation. `auto` rises from 0 with the dropout, and `primed` from 0.05."""
+
+    @property
+    def is_steered(self) -> bool:
+        return isinstance(self.augment, str)
 
     def augment_at(self, strength: float) -> float:
-        return MOST_AUGMENTATION * strength if self.augment == "auto" else self.augment or 0.0
+        if not isinstance(self.augment, str):
+            return self.augment or 0.0
+        return max(MOST_AUGMENTATION * strength, PRIMED_AUGMENTATION if self.augment == "primed" else 0.0)
 
 
 class SamplingConfig(Section):
-    sampler: Annotated[Literal["dpmpp-2m-sde", "dpmpp-2m", "ddim", "heun", "ddpm"], Mark.INHERITED] = "dpmpp-2m-sde"
-    """How noise is turned into an image."""
+    sampler: Annotated[SamplerName, Mark.INHERITED] = "dpmpp-2m-sde"
+    """How noise is turned into an image. The default recipe sets `dpmpp-2m-half`."""
     steps: Annotated[PositiveInt, Mark.INHERITED] = 24
-    """Denoising steps. The default recipe sets 15."""
+    """Denoising steps. The default recipe sets 14."""
     sigma_min: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, Mark.INHERITED] = None
     """The last noise level, for the wiener and edm processes. Higher is smoother, lower is more detailed."""
     guidance: Annotated[float, Field(ge=0)] = 1.5
     """Classifier-free guidance for a model with classes; 1 turns it off."""
     autoguidance: Annotated[float, Field(ge=1), Mark.INHERITED] = 1
-    """Push samples away from an earlier stage of the same model; 1 turns it off. The default recipe sets 1.9."""
+    """Push samples away from an earlier stage of the same model; 1 turns it off. The default recipe sets 2.4."""

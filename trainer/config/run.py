@@ -125,13 +125,16 @@ class Config(Section):
     @property
     def is_steered(self) -> bool:
         """Whether measured copying sets the regularisation."""
-        return "auto" in (self.model.dropout, self.diffusion.augment)
+        return self.model.dropout == "auto" or self.diffusion.is_steered
 
     def options(self) -> Options:
         return flatten(self.model_dump(mode="json"), Config)
 
     def updated(self, options: Options) -> Self:
         return validate(type(self), self.options() | options)
+
+    def with_sampling(self, options: Options) -> Self:
+        return self.updated({f"sampling.{name}": value for name, value in options.items()}) if options else self
 
     def filled(self, options: Options) -> Self:
         """Sets only those options that have no value yet."""

@@ -72,6 +72,8 @@ class EvalConfig(Section):
     """Measure the held-out error and copying every this many steps; 0 only at the end."""
     count: NonNegativeInt | None = None
     """Images in each measurement; 0 turns it off."""
+    tune: Annotated[tuple[Literal["autoguidance", "guidance", "sigma_min"], ...], BeforeValidator(comma_separated)] = ()
+    """Sampling options to choose by measurement at the end of a long run. The default recipe lists all three."""
 
 
 class StopConfig(Section):

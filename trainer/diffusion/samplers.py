@@ -7,21 +7,25 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
+import numpy as np
 from torch import Tensor
 
+UNSEEN_SIGMA = 0.03  # about 4 levels of 255; weaker noise deserves few steps
 Denoise = Callable[[Tensor, float], Tensor]
 FreshNoise = Callable[[], Tensor]
 Sampler = Callable[[Denoise, Tensor, Sequence[float], FreshNoise], Iterator[Tensor]]
 
 
-def ddpm(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: FreshNoise) -> Iterator[Tensor]:
+def ddpm(
+    denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: FreshNoise, eta: float = 1
+) -> Iterator[Tensor]:
     """Ancestral sampling from the posterior (Ho et al. 2020, equations 6 and 7). The last step adds no noise.
 
-    x' = D + (σ'/σ)²·(x − D) + σ'·√(1 − (σ'/σ)²)·ε
+    x' = D + (σ'/σ)^(1+η)·(x − D) + σ'·√(1 − (σ'/σ)^2η)·ε, with η = 1; a lower η replaces less of the noise
     """
     for sigma, lower in pairwise(sigmas):
-        kept = (lower / sigma) ** 2
-        x = denoise(x, sigma).lerp(x, kept) + lower * math.sqrt(1 - kept) * fresh_noise()
+        ratio = lower / sigma
+        x = denoise(x, sigma).lerp(x, ratio ** (1 + eta)) + lower * math.sqrt(1 - ratio ** (2 * eta)) * fresh_noise()
         yield x
 
 
@@ -83,10 +87,24 @@ def dpmpp_2m_sde(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noi
     return ddpm(extrapolating(denoise, sigmas), x, sigmas, fresh_noise)
 
 
+def dpmpp_2m_half(denoise: Denoise, x: Tensor, sigmas: Sequence[float], fresh_noise: FreshNoise) -> Iterator[Tensor]:
+    """Halfway between the two, at η = ½. In few steps, replacing all of the noise leaves samples too smooth."""
+    return ddpm(extrapolating(denoise, sigmas), x, sigmas, fresh_noise, eta=0.5)
+
+
+def levels_visited(sampler: str, sigmas: Sequence[float]) -> list[float]:
+    """`sigmas` are the process's own. The half sampler spaces as many evenly in ln(σ + `UNSEEN_SIGMA`)."""
+    if SAMPLERS[sampler] is not dpmpp_2m_half:
+        return list(sigmas)
+    levels = np.geomspace(sigmas[0] + UNSEEN_SIGMA, sigmas[-2] + UNSEEN_SIGMA, len(sigmas) - 1) - UNSEEN_SIGMA
+    return [*levels.tolist(), 0.0]
+
+
 SAMPLERS: dict[str, Sampler] = {
     "ddpm": ddpm,
     "ddim": ddim,
     "heun": heun,
     "dpmpp-2m": dpmpp_2m,
     "dpmpp-2m-sde": dpmpp_2m_sde,
+    "dpmpp-2m-half": dpmpp_2m_half,
 }

@@ -51,8 +51,18 @@ def weights_hash(network: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def dinov2(weights: str | None, image_size: tuple[int, int], device: torch.device) -> FeatureNetwork:
-    """The class token, as in Stein et al. 2023. Small images are enlarged to 112 px only, at a quarter of the cost."""
+def dinov2_side(image_size: tuple[int, int]) -> int:
+    """Small images are enlarged to 112 px only, at a quarter of the cost."""
+    return 112 if max(image_size) <= 112 else 224
+
+
+def dinov2(
+    weights: str | None,
+    image_size: tuple[int, int],
+    device: torch.device,
+    advice: str = "Offline, pass --weights with a folder that holds it",
+) -> FeatureNetwork:
+    """The class token, as in Stein et al. 2023."""
     from transformers import Dinov2Model
     from transformers.utils import logging
 
@@ -64,9 +74,9 @@ def dinov2(weights: str | None, image_size: tuple[int, int], device: torch.devic
         if report["missing_keys"]:
             raise ValueError(f"it lacks {len(report['missing_keys'])} of DINOv2's weights")
     except (UserError, OSError, ValueError, RuntimeError) as error:
-        raise UserError(f"cannot load DINOv2: {error}. Offline, pass --weights with a folder that holds it") from None
+        raise UserError(f"cannot load DINOv2: {error}. {advice}") from None
     model = model.float().to(device).eval()
-    side = 112 if max(image_size) <= 112 else 224
+    side = dinov2_side(image_size)
     mean, std = (torch.tensor(values, device=device).view(3, 1, 1) for values in (IMAGENET_MEAN, IMAGENET_STD))
 
     def embed(images: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from trainer.planning.pacing import with_intervals
 from trainer.planning.sizing import Workload, images_to_see, with_network_size
 
 FINE_TUNING_SLOWDOWN = 3
+PASSES_TO_PRIME = 150  # shorter runs seldom need regularising, and are a little better without
 LARGE_GPU_BYTES, FEWEST_PER_GPU, LARGEST_BATCH = 45e9, 8, 4096
 
 
@@ -44,7 +45,7 @@ def training(config: Config, workload: Workload) -> Options:
     rate *= min(1.5, config.batch / 32) ** 0.5 * min(1, 1000 / steps) ** 0.25
     return {
         "model.dropout": "auto" if config.regularize and workload.network.takes("dropout") else 0,
-        "diffusion.augment": "auto" if config.regularize else 0,
+        "diffusion.augment": augmentation(config, workload) if config.regularize else 0,
         "diffusion.noise_mean": round(noise_mean(config) + 0.25 * math.log(max(1, height * width / 32**2)), 2),
         "optimizer.lr": float(f"{rate / (FINE_TUNING_SLOWDOWN if config.init else 1):.2g}"),
         "optimizer.weight_decay": 0.01,
@@ -52,6 +53,12 @@ def training(config: Config, workload: Workload) -> Options:
         "optimizer.ema_length": 0.05 if steps < 5000 else 0.08,
         "sampling.sigma_min": sigma_min(config, workload),
     }
+
+
+def augmentation(config: Config, workload: Workload) -> str:
+    """A network that first meets it late shows it in its samples, and its guide makes that worse."""
+    passes = images_to_see(config, workload) * workload.repeats / workload.images
+    return "primed" if passes >= PASSES_TO_PRIME else "auto"
 
 
 def sigma_min(config: Config, workload: Workload) -> float:

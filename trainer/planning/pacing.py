@@ -11,7 +11,8 @@ from itertools import count, takewhile
 
 from trainer.config.flags import Options
 from trainer.config.run import Plan
-from trainer.planning.sizing import Workload, flops_per_image, steps_of_epochs
+from trainer.evaluation.features import dinov2_side
+from trainer.planning.sizing import Workload, flops_per_image, step_seconds, steps_of_epochs
 from trainer.sampling.pipeline import sampling_batch
 from trainer.storage.copy_history import SAFE_PASSES
 
@@ -21,6 +22,9 @@ FIRST_CHECK_STEP, CHECK_SPACING = 64, 2**0.5
 CHECK_SAMPLES, MOST_SAMPLES = 192, 960  # with no copy among the first, the rate is shown to be under the limit
 CHECK_SHARE, OVERRUN_SHARE, MOST_CHECK_STEPS = 0.2, 0.025, 50
 ERROR_CALLS = 3 * 6  # three sets of weights or images, at six noise levels
+TUNING_SHARE, TUNING_COUNTS, FEWEST_IMAGES_TO_TUNE = 0.03, (1024, 512, 256), 100
+DINOV2_LOADING_SECONDS = 5
+DINOV2_FLOPS = {112: 7e9, 224: 28e9}  # by its side, and weighted for running in fp32
 GUIDED_SHARE = 0.6  # of a sampler's steps
 DECODER_FLOPS_PER_PIXEL = 1e7  # of Stable Diffusion's autoencoder
 
@@ -55,8 +59,7 @@ def check_sampling(config: Plan) -> Options:
 
 
 def check_cost(config: Plan, workload: Workload, count: int) -> float:
-    sampling = {f"sampling.{name}": value for name, value in check_sampling(config).items()}
-    return preview_cost(config.updated(sampling) if sampling else config, workload, count)
+    return preview_cost(config.with_sampling(check_sampling(config)), workload, count)
 
 
 def safe_steps(config: Plan, workload: Workload) -> float:
@@ -88,6 +91,34 @@ def final_count(config: Plan, workload: Workload, steps: float) -> int:
     return fitting if config.preview.final is None else config.preview.final
 
 
+def tunable(config: Plan, workload: Workload) -> list[str]:
+    """Those of `eval.tune` that have an effect on this model."""
+    sampling, diffusion = config.sampling, config.diffusion
+    has_effect = {
+        "autoguidance": sampling.autoguidance != 1,
+        "guidance": sampling.guidance > 1 and workload.classes and diffusion.label_dropout,
+        "sigma_min": sampling.sigma_min and diffusion.process in ("wiener", "edm"),
+    }
+    return [name for name in has_effect if has_effect[name] and name in config.eval.tune]
+
+
+def tuning_cost(config: Plan, workload: Workload, count: int) -> float:
+    if not count:
+        return 0
+    loading = DINOV2_LOADING_SECONDS / step_seconds(config, workload) * step_cost(config, workload)
+    features = count * DINOV2_FLOPS[dinov2_side(config.image_size)] / (flops_per_image(config, workload) / 3)
+    trials = 1 + 2 * len(tunable(config, workload))
+    return loading + features + trials * (preview_cost(config, workload, count) + features)
+
+
+def tuning_count(config: Plan, workload: Workload, steps: float) -> int:
+    """Samples for each setting that a run of so many steps tries at its end; 0 if too few to tell them apart."""
+    if not tunable(config, workload) or workload.distinct_images < FEWEST_IMAGES_TO_TUNE:
+        return 0
+    allowed = TUNING_SHARE * steps * step_cost(config, workload)
+    return next((count for count in TUNING_COUNTS if tuning_cost(config, workload, count) <= allowed), 0)
+
+
 def evaluation_cost(config: Plan, workload: Workload, count: int) -> float:
     error_calls = math.ceil(ERROR_CALLS / workload.ranks)
     return check_cost(config, workload, count) + error_calls * passes_per_call(config, workload, count)
@@ -100,6 +131,7 @@ def closing_steps(config: Plan, workload: Workload, steps: float, since: int = 0
     cost = checks * check_cost(config, workload, CHECK_SAMPLES) + evaluation_cost(
         config, workload, config.eval.count or 0
     )
+    cost += tuning_cost(config, workload, tuning_count(config, workload, steps))
     return (cost + preview_cost(config, workload, final_count(config, workload, steps))) / step_cost(config, workload)
 
 

@@ -31,7 +31,9 @@ def check_binding(asked: Options, source: SavedModel) -> None:
 
 def fine_tuning_config(given: Options, source: SavedModel) -> Config:
     check_binding(recipe_options(given.get("recipe", "default")) | given, source)
-    options = source.config.options() | {"model.autoencoder": source.autoencoder}
+    # What was chosen for the source's own data says nothing of the new.
+    untuned = source.config.with_sampling((source.untuned or source.config.sampling).model_dump())
+    options = untuned.options() | {"model.autoencoder": source.autoencoder}
     inherited = {name: options[name] for name in marked(Config, Mark.BINDING, Mark.INHERITED)}
     if source.config.model.kind == "diffusers" and not source.classes:
         inherited["dataset.labels"] = False  # so that the result, too, is a whole DDPMPipeline

@@ -52,6 +52,7 @@ from trainer.training.callbacks.profiling import Profile
 from trainer.training.callbacks.record import Record
 from trainer.training.callbacks.remeasuring import remeasure
 from trainer.training.callbacks.trackers import Tracker
+from trainer.training.callbacks.tuning import Tune
 from trainer.training.objective import Denoising, Objective
 from trainer.training.stopping import StopRequest
 from trainer.training.trainer import Trainer
@@ -131,8 +132,8 @@ def build_trainer(
         sample = examples.spread(max(16, VALUES_TO_FIT // examples.array[0].size))
         denoiser.process.fit(sample.clean(sample.gather()))
     for layer in denoiser.modules():
-        if plan.diffusion.augment == "auto" and isinstance(layer, ConditionEmbedding) and layer.vectors is not None:
-            # Augmentation sets in late, when random vectors for it would upset all that the network has learned.
+        if plan.diffusion.is_steered and isinstance(layer, ConditionEmbedding) and layer.vectors is not None:
+            # Augmentation may set in late, when random vectors for it would upset all that the network has learned.
             layer.vectors.data[-AUGMENTATIONS:] = 0
     if inputs.source:
         denoiser.load_state_dict(inherited_weights(denoiser, plan, classes, inputs.source, inputs.source.weights))
@@ -170,6 +171,7 @@ def own_callbacks(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) ->
         Log(),
         Profile(folder, trainer.plan.profile),
         evaluate,
+        Tune(workload, copy_check),
         copy_check,
         Preview(folder, workload),
         Pace(workload),

@@ -12,6 +12,7 @@ from trainer.planning.length import rebudgeted
 from trainer.planning.sizing import Workload, check_network
 from trainer.ranks import Ranks
 from trainer.run.inputs import Inputs
+from trainer.run.outgrown import advice_on_size
 from trainer.run.request import check_batch
 from trainer.storage.checkpoint import Checkpoint
 from trainer.training.schedule import Schedule
@@ -42,6 +43,8 @@ def plan_of(inputs: Inputs, given: Options, is_new: bool, checkpoint: Checkpoint
         plan = extended(validate(Plan, inputs.config.options()), given, checkpoint, workload)
     if inputs.source:
         plan = with_lower_sigma_min(plan, given, workload)
+    if "eval.tune" not in given:  # a value that the user gave stands
+        plan = plan.updated({"eval.tune": [name for name in plan.eval.tune if f"sampling.{name}" not in given]})
     check_network(plan, inputs.network, inputs.codec.stride)
     check_batch(plan, workload.ranks)
     return plan
@@ -58,4 +61,6 @@ def extended(stored: Plan, given: Options, checkpoint: Checkpoint | None, worklo
             "This run's dropout and augmentation are fixed, so they cannot rise if it begins to memorise. "
             "For that, pass --init with this run and a new --out, which keeps what was learned."
         )
+    if advice := advice_on_size(plan, checkpoint.step, workload):
+        logger.warning("%s", advice)
     return with_lower_sigma_min(plan, given, workload)

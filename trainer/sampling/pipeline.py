@@ -22,7 +22,7 @@ from trainer.data.batches import to_pixels
 from trainer.data.pictures import grid, to_pil
 from trainer.diffusion.denoiser import Denoiser
 from trainer.diffusion.guidance import guided_estimate, guided_levels
-from trainer.diffusion.samplers import SAMPLERS
+from trainer.diffusion.samplers import SAMPLERS, levels_visited
 from trainer.errors import NonFiniteSamplesError, UserError
 from trainer.models.codecs import Codec
 from trainer.sampling.noise import sampling_noise
@@ -153,6 +153,7 @@ class Pipeline:
             return self.codec.limit(estimate.nan_to_num(torch.nan, torch.nan, torch.nan))  # a clamp would hide ±inf
 
         sigmas = self.denoiser.process.sampling_sigmas(settings.steps, settings.sigma_min)
+        sigmas = levels_visited(settings.sampler, sigmas)
         start = fresh_noise() if noise is None else torch.as_tensor(noise).to(self.device, torch.float32)
         x = self.denoiser.process.pure_noise(start, start.new_tensor(sigmas[0]))
         for state, sigma in zip(

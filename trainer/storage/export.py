@@ -6,6 +6,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from trainer.config.model import SamplingConfig
 from trainer.config.run import Config
 from trainer.errors import UserError
 from trainer.files import write_json
@@ -34,6 +35,7 @@ def write_export(model: SavedModel, folder: Path) -> None:
                 write_json(folder / AUTOENCODER / CONFIG, settings_of(place))
     write_tensors(folder / WEIGHTS, model.weights | {GUIDE + name: each for name, each in model.guide.items()})
     content = {"format": FORMAT, "step": model.step, "classes": model.classes, "config": config.shareable()}
+    content["untuned"] = (model.untuned or config.sampling).model_dump()
     write_json(
         folder / CONFIG, content | {"pins": pins, "scheduler": model.scheduler, "sha256": file_hash(folder / WEIGHTS)}
     )
@@ -51,8 +53,17 @@ def read_export(folder: Path, origin: str) -> SavedModel:
         classes, weights = tuple(content["classes"]), read_tensors(folder / WEIGHTS)
         guide = {name.removeprefix(GUIDE): weights.pop(name) for name in list(weights) if name.startswith(GUIDE)}
         pins, scheduler = content.get("pins", {}), content.get("scheduler", {})
+        untuned = SamplingConfig(**content["untuned"]) if "untuned" in content else None
         return SavedModel(
-            config, classes, weights, content["step"], origin, pins=pins, scheduler=scheduler, guide=guide
+            config,
+            classes,
+            weights,
+            content["step"],
+            origin,
+            pins=pins,
+            scheduler=scheduler,
+            guide=guide,
+            untuned=untuned,
         )
     except (FileNotFoundError, KeyError, ValueError, SafetensorError) as error:
         raise UserError(f"{origin} is not a whole Imago export ({type(error).__name__}: {error})") from None

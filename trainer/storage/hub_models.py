@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from trainer.data.sources.hub import latest_commit
 from trainer.errors import UserError
 from trainer.text import HUB_ID, cause
 
@@ -19,9 +20,27 @@ def fetch(source: str, commit: str | None = None) -> tuple[Path, str | None]:
 
     from huggingface_hub import snapshot_download
 
+    failure = failure_to_reach(source, commit)
     try:
-        folder = snapshot_download(source, revision=commit, allow_patterns=DATA_ONLY, ignore_patterns=["*.fp16.*"])
+        folder = snapshot_download(
+            source,
+            revision=commit,
+            allow_patterns=DATA_ONLY,
+            ignore_patterns=["*.fp16.*"],
+            local_files_only=bool(failure),
+        )
     except Exception as error:
         model = f"model at commit {commit}" if commit else "model"
-        raise UserError(f"there is no folder {source}, and the Hub gave no such {model}: {cause(error)}") from None
+        raise UserError(
+            f"there is no folder {source}, and the Hub gave no such {model}: {failure or cause(error)}"
+        ) from None
     return Path(folder), Path(folder).name  # the Hub's cache names each snapshot by its commit
+
+
+def failure_to_reach(model: str, commit: str | None) -> str | None:
+    """Asked first, since a download's own first request has no time-out."""
+    try:
+        latest_commit(model, commit, "model")
+    except Exception as error:
+        return cause(error)
+    return None

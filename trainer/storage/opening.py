@@ -7,9 +7,9 @@ from pathlib import Path
 from trainer.errors import UserError
 from trainer.storage import diffusers_format, export
 from trainer.storage.checkpoint import MANIFEST, Checkpoint, DamagedError, newest_good, published
-from trainer.storage.copy_history import COPY_LIMIT, SAFE_PASSES, CopyHistory
+from trainer.storage.copy_history import COPY_LIMIT, SAFE_PASSES, CopyHistory, sampling_name
 from trainer.storage.hub_models import fetch
-from trainer.storage.run_folder import RunFolder
+from trainer.storage.run_folder import RunFolder, tuned_options
 from trainer.storage.saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
@@ -30,11 +30,11 @@ def open_model(source: str, best: bool = False, newest: bool = False) -> SavedMo
         model = from_checkpoint(best_checkpoint(run) if best else default_checkpoint(run, may_copy=newest))
         # The sampling options may have been changed since that checkpoint was written.
         current = run.read_config() or model.config
-        return replace(model, config=model.config.model_copy(update={"sampling": current.sampling}))
+        return as_tuned(replace(model, config=model.config.model_copy(update={"sampling": current.sampling})))
     if best:
         raise UserError(f"--best chooses among a run's checkpoints, and {source} is not a run folder")
     if (path / MANIFEST).exists():
-        return from_checkpoint(Checkpoint.verified(path))
+        return as_tuned(from_checkpoint(Checkpoint.verified(path)))
     if (path / diffusers_format.INDEX).exists():
         return diffusers_format.read_pipeline(path, source)
     if (path / export.CONFIG).exists():
@@ -80,6 +80,13 @@ def from_checkpoint(checkpoint: Checkpoint) -> SavedModel:
     )
 
 
+def as_tuned(model: SavedModel) -> SavedModel:
+    """With the sampling options that its run chose for it, unless the run has been given others since."""
+    asked, rows = model.config.sampling, model.run.metrics() if model.run else []
+    row = next((row for row in rows if (row["step"], row.get("sampling")) == (model.step, sampling_name(asked))), {})
+    return replace(model, config=model.config.with_sampling(tuned_options(row)), untuned=asked)
+
+
 def copying_at(history: CopyHistory, step: int) -> str:
     if record := history.records.get(step):
         other = " They were drawn with other options." if record.sampling not in (None, history.sampling) else ""
@@ -94,7 +101,8 @@ def announce(model: SavedModel) -> None:
     if model.run is None:
         logger.info("Using %s", model.origin)
         return
-    history, steps = CopyHistory.of(model.run, model.config.sampling), list(published(model.run.checkpoints))
+    history = CopyHistory.of(model.run, model.untuned or model.config.sampling)
+    steps = list(published(model.run.checkpoints))
     newest, surprises = max(steps, default=model.step), []
     if not history.is_cleared(model.step):
         if cleared := [step for step in steps if history.is_cleared(step)]:

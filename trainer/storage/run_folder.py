@@ -30,7 +30,8 @@ TRAIN_FIGURES = (
     "images_per_second",
     "winds_down_to",
 )
-EVAL_FIGURES = ("held_out_error", "train_error", "copy_", "novelty", "basis", "sampling")
+TUNED = "tuned_"  # and then a sampling option, as it was chosen for that step's checkpoint
+EVAL_FIGURES = ("held_out_error", "train_error", "copy_", "novelty", "basis", "sampling", TUNED)
 MOST_ERROR_CHARACTERS = 500
 STATUS_LOCK = threading.Lock()  # the checkpoint thread updates the status too
 
@@ -39,6 +40,10 @@ def comparable_rows(rows: Iterable[Row]) -> list[Row]:
     """Those whose held-out error was measured on the same images as the latest."""
     measured = [row for row in rows if "held_out_error" in row]
     return [row for row in measured if row.get("basis") == measured[-1].get("basis")]
+
+
+def tuned_options(row: Row) -> dict[str, float]:
+    return {name.removeprefix(TUNED): value for name, value in row.items() if name.startswith(TUNED)}
 
 
 def best_row(rows: Iterable[Row]) -> Row | None:

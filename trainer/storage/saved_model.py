@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from trainer.config.model import SamplingConfig
 from trainer.config.run import Config
 from trainer.storage.run_folder import RunFolder
 
@@ -45,6 +46,8 @@ class SavedModel:
     """The sampling settings of the diffusers pipeline that it descends from."""
     guide: dict[str, "Tensor"] = field(default_factory=dict)
     """The state of the earlier denoiser for autoguidance, if it has one."""
+    untuned: SamplingConfig | None = None
+    """The run's own sampling options, where `config` has those that were chosen for this checkpoint."""
 
     @property
     def autoencoder(self) -> str | None:

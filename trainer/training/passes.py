@@ -44,7 +44,7 @@ class Passes:
         # Compiled, it changes nothing at a chance of 0, and so needs no second graph when the chance rises.
         if plan.diffusion.augment and (torch.compiler.is_compiling() or self.is_augmenting):
             amounts = draws.amounts * (draws.amount_draws < self.chance)
-            if plan.model.autoencoder and plan.diffusion.augment == "auto":
+            if plan.model.autoencoder and plan.diffusion.is_steered:
                 amounts = whole_shifts(amounts, *clean.shape[2:])
             clean = augmented(clean, amounts)
         labels = draws.columns["label"].masked_fill(draws.hides_label, -1)

@@ -170,11 +170,13 @@ class Trainer:
         if self.plan.model.dropout == "auto":
             set_dropout_rate(self.denoiser, self.plan.model.dropout_at(strength))
 
-    def shared_pixels(self, indices: Sequence[int], seed: int, **sampling: Any) -> list[np.ndarray]:
+    def shared_pixels(
+        self, indices: Sequence[int], seed: int, model: Pipeline | None = None, **sampling: Any
+    ) -> list[np.ndarray]:
         """Samples, drawn by all ranks. They get whole batches, since a GPU is no quicker with less than one."""
         size = self.model.batch_size
         batches = [indices[start : start + size] for start in range(0, len(indices), size)]
-        return list(chain(*self.ranks.dealt(partial(self.model.pixels, seed=seed, **sampling), batches)))
+        return list(chain(*self.ranks.dealt(partial((model or self.model).pixels, seed=seed, **sampling), batches)))
 
     def memory_advice(self) -> AbstractContextManager[None]:
         return hardware.memory_advice(

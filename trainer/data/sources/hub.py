@@ -19,21 +19,29 @@ class HubUnavailable(UserError):
     """The Hub cannot say what the data set holds now. A copy that was prepared earlier will do."""
 
 
-def current_commit(repository: str, revision: str | None) -> str:
-    from huggingface_hub import HfApi, errors
+def latest_commit(repository: str, revision: str | None, kind: str) -> str:
+    """Raises TimeoutError within seconds where the Hub does not answer, as behind a cluster's firewall."""
+    from huggingface_hub import HfApi
 
     answer: Future[str] = Future()
 
     def ask() -> None:
         try:
-            answer.set_result(str(HfApi().dataset_info(repository, revision=revision, timeout=PATIENCE_SECONDS).sha))
+            info = HfApi().repo_info(repository, revision=revision, repo_type=kind, timeout=PATIENCE_SECONDS)
+            answer.set_result(str(info.sha))
         except Exception as error:
             answer.set_exception(error)
 
     # In a thread, because the client's time-out covers neither name look-ups nor its own retries.
     threading.Thread(target=ask, daemon=True).start()
+    return answer.result(PATIENCE_SECONDS)
+
+
+def current_commit(repository: str, revision: str | None) -> str:
+    from huggingface_hub import errors
+
     try:
-        return answer.result(PATIENCE_SECONDS)
+        return latest_commit(repository, revision, "dataset")
     except errors.RevisionNotFoundError:
         raise UserError(f"the Hub data set {repository} has no revision {revision!r}") from None
     except errors.RepositoryNotFoundError:

@@ -3,11 +3,12 @@
 import logging
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from trainer.storage.checkpoint import Checkpoint, DamagedError, published
 from trainer.storage.copy_history import sampling_name
+from trainer.storage.run_folder import TUNED, Row, tuned_options
 from trainer.training.callbacks.copy_check import CopyCheck
 from trainer.training.callbacks.denoising_error import Evaluate
 from trainer.training.trainer import Trainer
@@ -21,7 +22,7 @@ def remeasure(trainer: Trainer, evaluate: Evaluate, copy_check: CopyCheck) -> No
     rows, paths = ranks.from_main(lambda: (folder.metrics(), published(folder.checkpoints)))
     for row in (row for row in rows if row["step"] in paths):
         has_old_errors = trainer.plan.eval.count and "train_error" in row and row.get("basis") != basis
-        has_old_samples = row.get("sampling", sampling) != sampling
+        has_old_samples = "copy_samples" in row and row.get("sampling", sampling) != sampling
         if not (has_old_errors or has_old_samples):
             continue
         logger.info("Measuring step %d again, with this launch's options and images.", row["step"])
@@ -31,8 +32,19 @@ def remeasure(trainer: Trainer, evaluate: Evaluate, copy_check: CopyCheck) -> No
             trainer.learner.load_modules(checkpoint)
             if has_old_errors:
                 row |= evaluate.measure(trainer)
-            if has_old_samples and (records := copy_check.measure(trainer, row["step"], row["copy_samples"])):
-                row |= asdict(records[-1])
+            if has_old_samples:
+                measure_copying(trainer, copy_check, row)
             ranks.from_main(partial(folder.write_metrics, rows))
         for prefix, module in modules.items():
             module.load_state_dict(current[prefix])
+
+
+def measure_copying(trainer: Trainer, copy_check: CopyCheck, row: Row) -> None:
+    """The checkpoint keeps the options that were chosen for it, except those that the user has set since."""
+    for name in tuned_options(row).keys() - trainer.plan.eval.tune:
+        del row[TUNED + name]
+    own = trainer.model
+    trainer.model = replace(own, config=trainer.plan.with_sampling(tuned_options(row)))
+    if records := copy_check.measure(trainer, row["step"], row["copy_samples"]):
+        row |= asdict(records[-1])
+    trainer.model = own
