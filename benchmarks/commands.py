@@ -24,7 +24,7 @@ def timings(data: Path, size: int, count: int, out: Path) -> dict[str, float]:
         "train --dry-run": imago("train", "--data", data, *sized, "--out", out / "dry", "--dry-run"),
         "sample": imago("sample", run, "--count", count, "--out", out / "samples"),
         "evaluate": imago("evaluate", run, "--count", count),
-        "status": imago("status", run),
+        "status": imago("status", "--out", run),
         "export": imago("export", run, "--out", out / "export"),
     }
     load, started = trainer.load, time.perf_counter()  # torch is imported before the clock starts
