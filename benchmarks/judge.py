@@ -4,14 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from trainer import hardware
 from trainer.config.dataset import DatasetConfig
 from trainer.data.batches import Examples
 from trainer.data.prepare import prepare
 from trainer.evaluation.copies import CopySearch
-from trainer.evaluation.features import IMAGENET_MEAN, IMAGENET_STD, FeatureNetwork, dinov2
+from trainer.evaluation.features import FeatureNetwork, dinov2, imagenet_input
 from trainer.evaluation.scoring import distances
 from trainer.evaluation.tuning import MOST_VIVID, vividness
 from trainer.storage.copy_history import COPY_LIMIT
@@ -28,11 +27,9 @@ def resnet(device: torch.device) -> FeatureNetwork:
     from transformers import ResNetModel
 
     model = ResNetModel.from_pretrained(RESNET).to(device).eval()
-    mean, std = (torch.tensor(values, device=device).view(3, 1, 1) for values in (IMAGENET_MEAN, IMAGENET_STD))
 
     def embed(images: torch.Tensor) -> torch.Tensor:
-        resized = F.interpolate(images.to(device) / 255, (112, 112), mode="bicubic", antialias=True).clamp(0, 1)
-        return model(pixel_values=(resized - mean) / std).pooler_output.flatten(1)
+        return model(pixel_values=imagenet_input(images.to(device), 112)).pooler_output.flatten(1)
 
     return FeatureNetwork(RESNET, RESNET, embed)
 

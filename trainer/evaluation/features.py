@@ -44,6 +44,12 @@ def as_rgb(pixels: Tensor) -> Tensor:
     return images.expand(-1, 3, -1, -1)
 
 
+def imagenet_input(images: Tensor, side: int) -> Tensor:
+    """From bytes to what networks trained on ImageNet's statistics take."""
+    mean, std = (torch.tensor(values, device=images.device).view(3, 1, 1) for values in (IMAGENET_MEAN, IMAGENET_STD))
+    return (F.interpolate(images / 255, (side, side), mode="bicubic", antialias=True).clamp(0, 1) - mean) / std
+
+
 def weights_hash(network: nn.Module) -> str:
     digest = hashlib.sha256()
     for tensor in network.state_dict().values():
@@ -77,11 +83,9 @@ def dinov2(
         raise UserError(f"cannot load DINOv2: {error}. {advice}") from None
     model = model.float().to(device).eval()
     side = dinov2_side(image_size)
-    mean, std = (torch.tensor(values, device=device).view(3, 1, 1) for values in (IMAGENET_MEAN, IMAGENET_STD))
 
     def embed(images: Tensor) -> Tensor:
-        resized = F.interpolate(images.to(device) / 255, (side, side), mode="bicubic", antialias=True).clamp(0, 1)
-        return model(pixel_values=(resized - mean) / std).pooler_output
+        return model(pixel_values=imagenet_input(images.to(device), side)).pooler_output
 
     digest = weights_hash(model)
     source = f"weights {digest[:8]} from {Path(weights).name}" if weights else DINOV2
