@@ -41,3 +41,5 @@ class DatasetConfig(Section):
     """Colour under transparency and in padding: a CSS name or #rrggbb."""
     flip: bool = True
     """Train on mirrored images too. Turn it off for text and digits."""
+    balance: bool = False
+    """Show the images of rare classes more often, so that every class is trained about equally."""

@@ -60,7 +60,7 @@ def prepare(source: str | Located | None, size: tuple[int, int], options: Datase
     framing = framing_of(size, options)
     title, find = locate(source, framing, options)
     family = family_of(title, framing)
-    reading = digest(options.model_dump(exclude={"flip", *asdict(framing)}))
+    reading = digest(options.model_dump(exclude={"flip", "balance", *asdict(framing)}))
     try:
         found = find()
     except HubUnavailable:
