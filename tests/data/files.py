@@ -1,6 +1,8 @@
 """Small image files for the data tests."""
 
 import io
+import tarfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -22,12 +24,32 @@ def shade(level: int, format: str = "PNG") -> bytes:
     return encoded(Image.new("RGB", (12, 12), (level,) * 3), format)
 
 
-def write(folder: Path, files: dict[str, bytes | str | int]) -> Path:
+def as_bytes(content: bytes | str | int) -> bytes:
     """A number stands for a picture of that shade."""
+    content = shade(content) if isinstance(content, int) else content
+    return content.encode() if isinstance(content, str) else content
+
+
+def zipped(files: dict[str, bytes | str | int]) -> bytes:
+    with zipfile.ZipFile(stream := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, as_bytes(content))
+    return stream.getvalue()
+
+
+def tarred(files: dict[str, bytes | str | int], mode: str = "w") -> bytes:
+    with tarfile.open(fileobj=(stream := io.BytesIO()), mode=mode) as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(as_bytes(content))
+            archive.addfile(member, io.BytesIO(as_bytes(content)))
+    return stream.getvalue()
+
+
+def write(folder: Path, files: dict[str, bytes | str | int]) -> Path:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        content = shade(content) if isinstance(content, int) else content
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        (folder / name).write_bytes(as_bytes(content))
     return folder
 
 

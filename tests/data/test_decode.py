@@ -7,7 +7,7 @@ import pillow_heif
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from tests.data.files import encoded
 from trainer.data.decode import decode, register_heic
@@ -127,6 +127,21 @@ def test_fits():
 def test_fine_detail_is_averaged_and_not_aliased():
     checks = Image.fromarray(np.indices((200, 200)).sum(axis=0) % 2 == 0)
     assert abs(pixels(encoded(checks), 28, 28) - 128).max() <= 3
+
+
+@pytest.mark.parametrize("resample", ["nearest", "box"])
+@pytest.mark.parametrize("stored, wanted", [(8, 1), (3, 1), (1, 4), (6, 2)])
+def test_pixel_art_stays_exact(resample, stored, wanted):
+    sprite = np.uint8([RED, GREEN, BLUE, WHITE])[np.random.default_rng(0).integers(0, 4, (16, 16))]
+    content = encoded(Image.fromarray(sprite.repeat(stored, 0).repeat(stored, 1)).quantize(4))
+    result = pixels(content, 16 * wanted, 16 * wanted, resample=resample)
+    assert np.array_equal(result, sprite.repeat(wanted, 0).repeat(wanted, 1))
+
+
+def test_a_png_with_megabytes_of_metadata_is_read():
+    (notes := PngImagePlugin.PngInfo()).add_itxt("history", "edit " * 400_000, zip=True)
+    for extra in ({"pnginfo": notes}, {"icc_profile": bytes(1_500_000)}):
+        assert (pixels(encoded(Image.new("RGB", (8, 8), "red"), **extra)) == RED).all()
 
 
 def test_a_jpeg_decoded_at_reduced_size_matches_a_full_decode():

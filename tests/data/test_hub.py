@@ -1,27 +1,29 @@
-"""The real Hub client and `datasets`, against a Hub on the loopback address."""
+"""The real Hub client, against a Hub on the loopback address."""
 
 import hashlib
 import io
 import json
+import random
 import shutil
 import socket
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
-import datasets
 import huggingface_hub
 import numpy as np
 import pytest
 
 import trainer
-from tests.data.files import labels_by_shade, load
+from tests.data.files import as_bytes, labels_by_shade, load, tarred, write, zipped
 from tests.data.test_shards import table
 from tests.support.autoencoders import write_autoencoder
 from tests.support.runs import assert_same_end, imago, rewind, train
 from trainer.data.sources import hub
 from trainer.errors import UserError
 
+pytestmark = pytest.mark.usefixtures("decoding_in_process")
 COMMIT, LATER = "1" * 40, "2" * 40
 README = b"""---
 configs:
@@ -52,7 +54,7 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(body * (self.command != "HEAD"))
 
     def do_GET(self):
-        files, path = self.server.commits[self.commit], self.path.partition("?")[0]
+        files, path = self.server.commits[self.commit], unquote(self.path.partition("?")[0])
         asked = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         listing = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in files.items()]
         if "someone/animals" not in path:
@@ -67,7 +69,8 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(
                 {"id": "someone/animals", "sha": self.commit, "siblings": [{"rfilename": name} for name in files]}
             )
-        elif (name := path.rpartition("/")[2]) in files:
+        elif (name := path.partition("/resolve/")[2].partition("/")[2]) in files:
+            self.server.downloaded.add(name)
             self.reply(files[name])
         else:
             self.reply({}, 404, **{"X-Error-Code": "EntryNotFound"})
@@ -80,24 +83,18 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def aim_at(monkeypatch, tmp_path):
-    """Both libraries read their settings on import, so the environment comes too late."""
+    """The client reads its settings on import, so the environment comes too late."""
 
     def aim(port):
         endpoint, constants = f"http://127.0.0.1:{port}", huggingface_hub.constants
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", endpoint)
 
     for module, name, value in [
         (huggingface_hub.constants, "HF_HUB_OFFLINE", False),
         (huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True),
         (huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub")),
-        (datasets.config, "HF_HUB_OFFLINE", False),
-        (datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets"),
-        (datasets.config, "DOWNLOADED_DATASETS_PATH", tmp_path / "downloads"),
-        (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),  # these two would call other hosts
-        (datasets.config, "USE_PARQUET_EXPORT", False),
     ]:
         monkeypatch.setattr(module, name, value)
     monkeypatch.setenv("IMAGO_CACHE", str(tmp_path / "cache"))
@@ -119,7 +116,7 @@ def model_files(folder):
 @pytest.fixture
 def server(aim_at):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.commits = {COMMIT: data_files([1, 2])}
+        server.commits, server.downloaded = {COMMIT: data_files([1, 2])}, set()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         aim_at(server.server_port)
         yield server
@@ -137,6 +134,72 @@ def test_configurations_splits_and_offline_reuse(server, monkeypatch):
         load("someone/animals", name="wild")
 
 
+def read_from_hub(server, files, **options):
+    commit = hashlib.sha1(repr(files).encode()).hexdigest()
+    server.commits = {commit: {name: as_bytes(content) for name, content in files.items()}}
+    return load("someone/animals", **options)
+
+
+def random_source(seed):
+    """The files of a data set in one of the usual layouts, and the class of each shade that it trains on."""
+    chance, labelling = random.Random(seed), ("folders", "table", "sidecars", "none")[seed % 4]
+    top, splits = chance.choice(["", "set/"]), chance.choice([[""], ["train/", "test/"], ["seg_train/", "seg_val/"]])
+    classes = ["Käfer", *chance.sample(["a b", "owl", "7", "bus"], 2)]
+    files, expected, rows = {"README.md": "# Pets", f"{top}.DS_Store": "x"}, {}, ["file_name,label"]
+    for level in range(9):
+        label, split = classes[level % 3], splits[-1 if level > 6 else 0]
+        stem = chance.choice(["train_station", "test", "steam train", "é", "val.2"]) + f"-{level}"
+        name = split + (f"{label}/{stem}" if labelling == "folders" else stem)
+        files[top + name + (suffix := chance.choice([".png", ".JPG"]))] = level
+        rows.append(f"{name}{suffix},{label}")
+        if labelling == "sidecars":
+            files[f"{top}{name}.cls"] = label
+        if split == splits[0]:
+            expected[level] = None if labelling == "none" else label
+    if labelling == "table":
+        files[f"{top}metadata.csv"] = "\n".join(rows)
+    return dict(chance.sample(list(files.items()), len(files))), expected
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_folder_its_zip_its_tar_and_its_repository_give_the_same(server, tmp_path, seed):
+    files, expected = random_source(seed)
+    archives = {"a.zip": zipped(files), "a.tar.gz": tarred(files, "w:gz")}
+    folder = load(write(tmp_path / "folder", files))
+    assert labels_by_shade(folder) == expected
+    name = list(archives)[seed // 4]
+    others = [load(write(tmp_path, archives) / each) for each in archives]
+    for other in *others, read_from_hub(server, files), read_from_hub(server, {name: archives[name]}):
+        assert other.classes == folder.classes
+        for field in ("pixels", "labels", "ids"):
+            assert np.array_equal(getattr(other, field), getattr(folder, field))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train/a.png": 1, "test/a.png": 2},
+        {"train.zip": zipped({"a.png": 1}), "test.zip": zipped({"a.png": 2})},
+        {"data/train-0000.tar": tarred({"a.png": 1}), "data/validation-0000.tar": tarred({"a.png": 2})},
+    ],
+    ids=["files", "zips", "shards"],
+)
+def test_only_the_split_that_is_used_is_downloaded(server, files):
+    assert labels_by_shade(read_from_hub(server, files)) == {1: None}
+    assert server.downloaded == {next(iter(files))}
+
+
+def test_a_card_says_which_files_are_downloaded(server):
+    load("someone/animals", name="pets")
+    assert server.downloaded == {"README.md", "a.parquet"}
+
+
+def test_a_webdataset_keeps_the_images_and_labels_that_its_first_samples_lack(server):
+    samples = {f"{level}.jpg": level for level in range(6)} | {"6.png": 6, "6.cls": "owl"}
+    images = read_from_hub(server, {"shard-000.tar": tarred(samples)})
+    assert labels_by_shade(images) == dict.fromkeys(range(6)) | {6: "owl"}
+
+
 def pins_of(run, out):
     imago("export", run, "--out", out)
     return json.loads((out / "config.json").read_text())["pins"]
@@ -146,7 +209,7 @@ def test_a_run_keeps_to_its_commit_of_a_data_set(server, tmp_path):
     whole = train("someone/animals", tmp_path / "whole", "--dataset.name", "pets")
     run = shutil.copytree(whole, tmp_path / "run")
     server.commits[LATER] = data_files([100, 200])
-    for caches in ([], ["cache", "hub", "datasets"]):
+    for caches in ([], ["cache", "hub"]):
         for name in caches:
             shutil.rmtree(tmp_path / name)
         imago("train", "--out", rewind(run, 8))

@@ -1,14 +1,14 @@
-import io
 import os
-import tarfile
 
 import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.data.files import labels_by_shade, load, reasons, shade, write
+from tests.data.files import labels_by_shade, load, reasons, shade, tarred, write, zipped
 from trainer.errors import UserError
+
+pytestmark = pytest.mark.usefixtures("decoding_in_process")
 
 
 def table(levels, labels):
@@ -18,11 +18,7 @@ def table(levels, labels):
 
 
 def tar(path, files):
-    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as archive:
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
+    path.write_bytes(tarred(files, "w:gz" if path.suffix == ".gz" else "w"))
     return path
 
 
@@ -74,7 +70,7 @@ def test_webdataset_with_mixed_formats(tmp_path):
 
 def test_masks_are_not_taken_for_photos(tmp_path):
     tar(tmp_path / "0.tar", {"a.png": shade(1), "a.mask.png": shade(2)})
-    with pytest.raises(UserError, match=r"one of: png, mask\.png"):
+    with pytest.raises(UserError, match=r"one of: mask\.png, png"):
         load(tmp_path)
     assert labels_by_shade(load(tmp_path, image_column="png")) == {1: None}
 
@@ -97,3 +93,45 @@ def test_a_preview_picture_does_not_hide_the_shards(tmp_path):
     write(tmp_path, {"preview.png": 9})
     tar(tmp_path / "shard-000.tar", {"a.png": shade(1), "b.png": shade(2)})
     assert set(labels_by_shade(load(tmp_path))) == {1, 2}
+
+
+def test_a_label_file_need_not_be_stored_next_to_its_image(tmp_path):
+    """tar stores a folder in the order of its directory, which is any."""
+    files = {"b.cls": "2", "a.png": 1, "c.json": '{"label": 3.0}', "b.png": 2, "a.cls": "1", "c.png": 3}
+    assert labels_by_shade(load(tar(tmp_path / "set.tar", files))) == {1: "1", 2: "2", 3: "3"}
+
+
+def test_an_image_without_a_label_file_does_not_take_its_folder_for_a_class(tmp_path):
+    files = {"x/a.png": 1, "y/b.png": 2, "y/b.cls": "owl", "y/c.png": 3}
+    assert labels_by_shade(load(tar(tmp_path / "set.tar", files))) == {1: None, 2: "owl", 3: None}
+
+
+def test_any_field_of_a_sample_can_be_its_label(tmp_path):
+    files = {"a.png": 1, "a.json": '{"kind": "owl"}', "a.txt": "one", "a.style": "ink", "a.cls": "7"}
+    file = tar(tmp_path / "set.tar", files)
+    for column, label in {None: "7", "kind": "owl", "txt": "one", "style": "ink"}.items():
+        assert labels_by_shade(load(file, label_column=column)) == {1: label}
+    with pytest.raises(UserError, match="'kin' is in no table or sample"):
+        load(file, label_column="kin")
+
+
+@pytest.mark.parametrize(
+    "names", [("cat.tar", "dog.tar.gz"), ("n01440764.tar", "n01443537.tar"), ("cat.zip", "dog.zip")]
+)
+def test_one_archive_for_each_class(tmp_path, names):
+    pack = {"tar": tarred, "gz": lambda files: tarred(files, "w:gz"), "zip": zipped}
+    archives = {name: pack[name.rpartition(".")[2]]({"a.png": level}) for level, name in enumerate(names)}
+    expected = {level: name.partition(".")[0] for level, name in enumerate(names)}
+    assert labels_by_shade(load(write(tmp_path / "data", archives))) == expected
+    assert labels_by_shade(load(tar(tmp_path / "all.tar", archives))) == expected
+
+
+def test_numbered_archives_are_parts_unless_the_user_says_otherwise(tmp_path):
+    write(tmp_path, {"0.tar": tarred({"a.png": 1}), "1.tar": tarred({"a.png": 2})})
+    assert load(tmp_path).classes == () and "--dataset.layout folders makes them classes" in load(tmp_path).notes[0]
+    assert labels_by_shade(load(tmp_path, layout="folders")) == {1: "0", 2: "1"}
+
+
+def test_the_other_columns_of_parquet_are_kept(tmp_path):
+    table([1, 2], [0, 1]).add_column("text", ["a dog", None]).to_parquet(tmp_path / "set.parquet")
+    assert load(tmp_path).column("text") == ["a dog", None] and load(tmp_path).column("kind") == ["dog", "cat"]

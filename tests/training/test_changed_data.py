@@ -192,6 +192,18 @@ def test_other_images_under_the_same_names_are_refused_with_a_way_forward(run, d
     assert ("move it aside" in message) == is_cached
 
 
+@pytest.mark.parametrize("folders", [("images", "masks"), ("seg_train", "seg_test"), ("00000", "00001")])
+def test_a_run_keeps_the_classes_that_older_rules_made_of_its_folders(trained, run, data, cache, folders):
+    """Without the cache, and although a new run would leave one folder out or stop to ask."""
+    listed = (run / "images.jsonl").read_text().replace(', "rules": 2', "")
+    for old, new in zip(("disc", "square"), folders, strict=True):
+        (data / old).rename(data / new)
+        listed = listed.replace(f'"{old}/', f'"{new}/')
+    (run / "images.jsonl").write_text(listed)
+    shutil.rmtree(cache)
+    assert_same_end(train(data, run), trained)
+
+
 def test_a_held_out_source_can_go_but_not_be_swapped(data, cache, tmp_path):
     held = write_shapes(tmp_path / "held", 6, seed=1)
     whole = train(data, tmp_path / "whole", "--held-out", held)

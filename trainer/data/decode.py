@@ -5,11 +5,11 @@ import math
 from functools import cache
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from trainer.data import colour
 from trainer.data.entries import Remark
-from trainer.data.formats import HEIC_SIGNATURE, PILLOW_FORMATS, PIXEL_LIMIT, SIGNATURE
+from trainer.data.formats import HEIC_SIGNATURE, PILLOW_FORMATS, PIXEL_LIMIT, SIGNATURE, foreign_format
 from trainer.data.framing import Framing
 
 UPRIGHT = {
@@ -22,6 +22,7 @@ UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 OVERSAMPLING = 2  # a JPEG is decoded at this many times the size needed, or more, so that our filter has the last word
+METADATA_BYTES = 2**28  # an editor's history in a PNG passes Pillow's own limit of 1 MB
 DIM_LEVEL = 16  # 12-bit values in a 16-bit file reach no higher
 
 
@@ -36,6 +37,7 @@ def register_heic() -> None:
 
 def open_image(content: bytes) -> ImageFile.ImageFile:
     Image.MAX_IMAGE_PIXELS = PIXEL_LIMIT // 2  # Pillow refuses at twice its setting
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = METADATA_BYTES
     formats: tuple[str, ...] = PILLOW_FORMATS
     if HEIC_SIGNATURE.match(content) and b"avif" not in content[:64]:
         register_heic()
@@ -55,7 +57,11 @@ def why_unidentified(content: bytes) -> str:
         return "a Git LFS pointer; run `git lfs pull`"
     if content[:64].lstrip().lower().startswith((b"<!doctype html", b"<html")):
         return "a web page, not an image"
-    return "its header is damaged" if SIGNATURE.match(content) else "not an image in a known format"
+    if advice := foreign_format(start=content):
+        return advice
+    if SIGNATURE.match(content):
+        return "a variant of its format that is not read, or not a whole file; if a viewer shows it, save it as PNG"
+    return "not an image in a known format"
 
 
 def orientation_of(image: Image.Image) -> int:

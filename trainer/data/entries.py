@@ -1,6 +1,6 @@
 """What passes from a source, through decoding, into the cache."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntFlag
@@ -12,6 +12,9 @@ from xxhash import xxh3_64_intdigest
 from trainer.errors import UserError
 from trainer.text import cause, printable
 
+RULES = 2
+"""The version of the rules that find a source's images and classes. Raise it when they would find others."""
+
 
 class Encoded(NamedTuple):
     """An image as its source stores it. `read` may be called later, from any thread."""
@@ -20,6 +23,8 @@ class Encoded(NamedTuple):
     label: str | None
     size: int
     read: Callable[[], bytes]
+    cells: Mapping[str, str] = {}
+    """Its row of a table, and its caption, by column."""
 
 
 class Remark(IntFlag):
@@ -44,6 +49,7 @@ class Prepared(NamedTuple):
     label: str | None
     id: int
     image: Decoded
+    cells: Mapping[str, str] = {}
 
 
 Kind = Literal["unreadable", "ignored", "missing"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.data.entries import content_id
+from trainer.data.entries import RULES, content_id
 from trainer.data.image_set import NAMED_IN_SUMMARY, ImageSet
 from trainer.data.selection import Selection
 from trainer.errors import UserError
@@ -25,7 +25,7 @@ def hashes_of(images: ImageSet, row: int) -> tuple[int, int, int]:
 
 def write_list(file: Path, selection: Selection, images: ImageSet, held_images: ImageSet) -> None:
     with replacing(file) as partial, partial.open("w") as lines:
-        print(json.dumps({"classes": selection.classes}), file=lines)
+        print(json.dumps({"classes": selection.classes, "rules": RULES}), file=lines)
         for use, part, source in (("train", selection.train, images), ("held_out", selection.held_out, held_images)):
             for row, label in zip(part.rows.tolist(), part.labels.tolist(), strict=True):
                 hashes = {name: f"{value:016x}" for name, value in zip(HASHES, hashes_of(source, row), strict=True)}
@@ -38,6 +38,7 @@ class ImageList:
     classes: tuple[str, ...]
     entries: np.ndarray
     """Of type ENTRY. Format 1 has no hashes of pixels, so there they are 0."""
+    rules: int
 
     @classmethod
     def read(cls, file: Path) -> "ImageList":
@@ -47,11 +48,12 @@ class ImageList:
 
         try:
             with file.open("rb") as lines:
-                classes = tuple(json.loads(next(lines))["classes"])
+                header = json.loads(next(lines))
+                classes = tuple(header["classes"])
                 entries = np.fromiter((entry(number, json.loads(line)) for number, line in enumerate(lines)), ENTRY)
         except (FileNotFoundError, StopIteration, KeyError, ValueError):
             raise UserError(f"{file}, the list of the run's images, is missing or damaged") from None
-        return cls(file, classes, entries)
+        return cls(file, classes, entries, header.get("rules", 1))
 
     def __len__(self) -> int:
         return len(self.entries)

@@ -25,7 +25,8 @@ RECORDS = "records.bin"
 LABELS = "labels.bin"
 NAMES = "names.bin"
 SKIPPED = "skipped.jsonl"
-FILES = (PIXELS, RECORDS, NAMES, LABELS, SKIPPED, MANIFEST)  # the manifest comes last, as it marks a whole set
+CELLS = "cells.jsonl"
+FILES = (PIXELS, RECORDS, NAMES, LABELS, SKIPPED, CELLS, MANIFEST)  # the manifest comes last, as it marks a whole set
 CONTACT_SHEET = "contact-sheet.png"
 RECORD = np.dtype([("id", "<u8"), ("look", "<u8"), ("name_end", "<i8"), ("remarks", "u1")])
 PACKED_RECORD = struct.Struct("<QQqB")
@@ -53,6 +54,8 @@ class ImageSet:
         self.classes: tuple[str, ...] = tuple(manifest["classes"])
         self.notes: tuple[str, ...] = tuple(manifest["notes"])
         """How the source was understood."""
+        self.columns: tuple[str, ...] = tuple(manifest.get("columns", ()))
+        """What the source's tables and caption files say of the images, besides their classes; see `column`."""
         self.skipped_counts: dict[Kind, int] = manifest["skipped"]
         self.records = mapped(folder / RECORDS, RECORD, (len(self),))
 
@@ -85,6 +88,15 @@ class ImageSet:
         row, ends = range(len(self))[row], self.records["name_end"]
         return self._names[ends[row - 1] if row else 0 : ends[row]].tobytes().decode()
 
+    def column(self, name: str) -> list[str | None]:
+        """Each image's cell as text, or None where it has none. Numbers and lists are written as in JSON."""
+        cells: list[str | None] = [None] * len(self)
+        if name in self.columns:
+            with (self.folder / CELLS).open("rb") as lines:
+                for row, values in map(json.loads, lines):
+                    cells[row] = values.get(name)
+        return cells
+
     def some_names(self, rows: np.ndarray) -> str:
         return listed([self.name(row) for row in rows[:3]]) + ", ..." * (len(rows) > 3)
 
@@ -114,7 +126,7 @@ class ImageSet:
             examples = "; ".join(f"{file}: {reason}" for file, reason, _ in islice(self.skipped("unreadable"), 3))
             return (
                 f"{unreadable:,} of {counted(total, 'image')} cannot be read, which is over {UNREADABLE_LIMIT:.0%} "
-                f"({examples}). Repair or remove them; `imago inspect` lists them all."
+                f"({examples}). Convert, repair or remove them; `imago inspect` lists them all."
             )
         return None
 
@@ -145,7 +157,7 @@ class ImageSet:
 
 def class_order(name: str) -> tuple[float, str]:
     """Numbered classes come in the order of their numbers."""
-    return (float(name) if name.isdecimal() else float("inf")), name
+    return (float(name) if name.removeprefix("-").isdecimal() else float("inf")), name
 
 
 def lookalike_notes(classes: Iterable[str]) -> list[str]:
@@ -162,6 +174,7 @@ def write_set(
     """`notes` is read after the last entry. Everything is on the disk when this returns."""
     met: dict[str | None, int] = {}  # labels, numbered in the order of their first image
     numbers = array("i")
+    columns: dict[str, None] = {}
     skipped = dict.fromkeys(get_args(Kind), 0)
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
@@ -175,6 +188,9 @@ def write_set(
                 name_end += files[NAMES].write(printable(entry.name).encode())
                 files[PIXELS].write(entry.image.pixels)
                 files[RECORDS].write(PACKED_RECORD.pack(entry.id, entry.image.look, name_end, entry.image.remarks))
+                if entry.cells:
+                    columns |= dict.fromkeys(entry.cells)
+                    files[CELLS].write(f"{json.dumps([len(numbers), entry.cells])}\n".encode())
                 numbers.append(met.setdefault(entry.label, len(met)))
 
         spelt = [label and printable(composed(label)) for label in met]
@@ -186,6 +202,7 @@ def write_set(
             "shape": [len(numbers), *shape],
             "classes": classes,
             "notes": [printable(note) for note in notes + lookalike_notes(classes)],
+            "columns": list(columns),
             "skipped": skipped,
             "files": {name: file.tell() for name, file in files.items() if name != MANIFEST},
         }

@@ -12,7 +12,7 @@ from trainer.data.entries import Remark
 from trainer.data.image_set import ImageSet
 from trainer.data.order import evenly_spaced
 from trainer.data.pictures import grid, to_pil
-from trainer.text import composed, counted
+from trainer.text import composed, counted, listed
 
 SHEET_SIDE = 1024  # pixels, roughly
 MOST_PER_SIDE = 16
@@ -27,6 +27,7 @@ def as_json(images: ImageSet, sheet: Path | None) -> dict[str, Any]:
         "shape": images.pixels.shape[1:],
         "classes": images.classes,
         "class_counts": images.class_counts(),
+        "columns": images.columns,
         "skipped": [entry._asdict() for entry in images.skipped("unreadable", "ignored")],
         "labels_without_image": [entry.file for entry in images.skipped("missing")],
         "unlabelled": names(images.unlabelled_rows()),
@@ -46,6 +47,8 @@ def as_lines(images: ImageSet, sheet: Path | None) -> list[str]:
         f"{counted(len(images), 'image')} used, at {height}x{width} with {counted(channels, 'channel')}; {classes}"
     ]
     lines += [f"{count:>9,}  {name}" for name, count in images.class_counts().items()]
+    if images.columns:
+        lines.append(f"Columns kept: {listed(images.columns)}")
     lines += images.summary(limit=None)
     if problem := images.objection():
         lines.append(f"Training would stop: {problem}")

@@ -15,6 +15,7 @@ from trainer.data.entries import Decoded, Encoded, Prepared, Skipped, content_id
 from trainer.data.framing import Framing
 from trainer.data.image_set import PIXELS, RECORD, RECORDS
 from trainer.data.worker import Worker
+from trainer.errors import UserError
 from trainer.text import cause
 
 Entry = Encoded | Prepared | Skipped
@@ -75,11 +76,13 @@ def decode_batch(batch: list[Entry], worker: Worker, earlier: Reusable) -> list[
             continue
         try:
             content = entry.read()
+        except UserError:
+            raise
         except Exception as error:  # each archive format has errors of its own
             done[place] = Skipped(entry.name, cause(error), "unreadable")
             continue
         if known := earlier.find(image_id := content_id(content)):
-            done[place] = Prepared(entry.name, entry.label, image_id, known)
+            done[place] = Prepared(entry.name, entry.label, image_id, known, entry.cells)
         else:
             waiting.append((place, entry, image_id, content))
     results = worker.decode([content for *_, content in waiting])
@@ -87,7 +90,7 @@ def decode_batch(batch: list[Entry], worker: Worker, earlier: Reusable) -> list[
         if isinstance(result, str):
             done[place] = Skipped(entry.name, result, "unreadable")
         else:
-            done[place] = Prepared(entry.name, entry.label, image_id, result)
+            done[place] = Prepared(entry.name, entry.label, image_id, result, entry.cells)
     return [done[place] for place in range(len(batch))]
 
 

@@ -10,10 +10,12 @@ import json
 import logging
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 
 from PIL import ImageColor
@@ -30,7 +32,7 @@ from trainer.data.cache import (
     sets_folder,
     share_if_equal,
 )
-from trainer.data.entries import Contents, Prepared, Skipped
+from trainer.data.entries import RULES, Contents, Prepared, Skipped
 from trainer.data.framing import Framing
 from trainer.data.image_set import FILES, PIXELS, ImageSet, write_set
 from trainer.data.pool import Reusable, decode_all
@@ -39,10 +41,11 @@ from trainer.data.sources.locate import Located, locate
 from trainer.errors import UserError
 from trainer.files import publish
 from trainer.progress import Progress
-from trainer.text import cause, counted
+from trainer.text import cause, counted, listed
 
 logger = logging.getLogger(__name__)
-VERSION = 2  # raise it when the same source and options would give another set
+VERSION = 2  # raise it when the same file and framing would give other pixels
+MOST_REASONS = 8
 BOOKKEEPING_BYTES = 128  # an image's record, label and name
 
 
@@ -60,7 +63,7 @@ def prepare(source: str | Located | None, size: tuple[int, int], options: Datase
     framing = framing_of(size, options)
     title, find = locate(source, framing, options)
     family = family_of(title, framing)
-    reading = digest(options.model_dump(exclude={"flip", "balance", *asdict(framing)}))
+    reading = digest(RULES, options.model_dump(exclude={"flip", "balance", *asdict(framing)}))
     try:
         found = find()
     except HubUnavailable:
@@ -108,7 +111,11 @@ def first_whole(folders: Iterable[Path]) -> ImageSet | None:
 def require_images(written: ImageSet) -> None:
     """A set of nothing but unreadable images passes, so that they can be listed."""
     if not len(written) and not written.skipped_counts["unreadable"]:
-        raise UserError("\n".join([f"no images in {written.source}", *written.summary()]))
+        files = defaultdict(list)
+        for file, reason, _ in written.skipped("ignored", "missing"):
+            files[reason].append(file)
+        reasons = [f"  {listed(names, 2)}: {reason}" for reason, names in islice(files.items(), MOST_REASONS)]
+        raise UserError("\n".join([f"no images in {written.source}", *written.notes, *reasons]))
 
 
 def with_progress(entries: Iterable[Prepared | Skipped], total: int) -> Iterator[Prepared | Skipped]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from trainer.config.dataset import DatasetConfig
 from trainer.data.cache import sets_folder
-from trainer.data.entries import Contents, Decoded, Prepared, Source, content_id
+from trainer.data.entries import RULES, Contents, Decoded, Prepared, Source, content_id
 from trainer.data.image_list import ImageList, hashes_of
 from trainer.data.image_set import ImageSet
 from trainer.data.prepare import family_of, first_whole, framing_of, prepare
@@ -74,14 +74,32 @@ def search(wanted: ImageList, origin: Origin) -> Search:
     try:
         current = origin.read()
     except (UserError, OSError) as error:
+        if found := search_all_files(wanted, origin):
+            return found
         if origin.is_required:
             raise
         return replace(search_cache(wanted, origin), problem=str(error).rstrip("."))
+    has = wanted.rows_in(current) >= 0
+    if wanted.rules != RULES and not has.all() and (found := search_all_files(wanted, origin, has.sum())):
+        return found
     for line in current.summary():
         logger.info("%s", line)
-    if (wanted.rows_in(current) >= 0).all():
+    if has.all():
         return Search([current.folder], True, current.folder)
     return replace(search_cache(wanted, origin), current=current.folder)
+
+
+def search_all_files(wanted: ImageList, origin: Origin, to_beat: int = 0) -> Search | None:
+    """The list has the run's labels, so it needs only the files, however their layout or table would be read today."""
+    everything = {"layout": "folders", "labels": False, "split": None, "table": None, "label_column": None}
+    try:
+        images = replace(origin, options=origin.options.model_copy(update=everything)).read()
+    except (UserError, OSError):
+        return None
+    if (has := wanted.rows_in(images) >= 0).sum() <= to_beat:
+        return None
+    logger.info("A new run would not read %s as this one did. It keeps to its own images and labels.", images.source)
+    return Search([images.folder], True) if has.all() else replace(search_cache(wanted, origin), current=images.folder)
 
 
 def search_cache(wanted: ImageList, origin: Origin) -> Search:

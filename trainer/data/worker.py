@@ -22,6 +22,15 @@ from trainer.text import cause
 DIED = (EOFError, BrokenPipeError, pickle.UnpicklingError)  # the last if it died in the middle of a message
 
 
+def attempt(content: bytes, framing: Framing) -> Decoded | str:
+    from trainer.data.decode import decode
+
+    try:
+        return Decoded.of(*decode(content, framing))
+    except Exception as error:  # damaged files raise errors of every type
+        return cause(error)
+
+
 def send(stream: IO[bytes], message: object) -> None:
     pickle.dump(message, stream)
     stream.flush()
@@ -76,19 +85,11 @@ class Worker:
 
 def serve() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # launchers signal every descendant; the parent decides when to stop
-    from trainer.data.decode import decode
-
     # C libraries chatter about odd files. What matters reaches the report, with the file's name.
     warnings.simplefilter("ignore")
     answers = os.fdopen(os.dup(1), "wb")
     for descriptor in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-
-    def attempt(content: bytes, framing: Framing) -> Decoded | str:
-        try:
-            return Decoded.of(*decode(content, framing))
-        except Exception as error:  # damaged files raise errors of every type
-            return cause(error)
 
     with suppress(*DIED):
         os.write(answers.fileno(), b"ready\n")

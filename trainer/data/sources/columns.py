@@ -1,5 +1,6 @@
 """Choosing a table's columns, and reading a label from a cell."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from trainer.config.dataset import DatasetConfig
 from trainer.errors import UserError
 from trainer.text import listed
 
@@ -38,6 +40,11 @@ def choose_column(
     return candidates[0] if candidates else None
 
 
+def require_no_table(options: DatasetConfig, title: str) -> None:
+    if options.table:
+        raise UserError(f"--dataset.table labels image files by name, but {title} holds rows. Use {LABEL_FLAG}")
+
+
 def no_labels_note(table: str, others: Collection[str]) -> str:
     return f"No labels were taken from {table}; {LABEL_FLAG} can name one of: {listed(others)}"
 
@@ -49,6 +56,20 @@ def class_names(classes: Any) -> dict[int, str | None]:
     names = [str(name[0] if isinstance(name, tuple) else name) for name in classes]
     counts = Counter(names)
     return {-1: None} | {label: name if counts[name] == 1 else f"{name} {label}" for label, name in enumerate(names)}
+
+
+def cell_text(value: object) -> str | None:
+    """A cell of a column that is kept: text as it is, and a number or a list of plain values as JSON. Else None."""
+    value = value.item() if getattr(value, "ndim", None) == 0 else value  # type: ignore[attr-defined]
+    if isinstance(value, str):
+        return value.strip() or None
+    parts = value if isinstance(value, list) else [value]
+    is_plain = all(isinstance(part, str | int | float) for part in parts) and value == value
+    return json.dumps(value, ensure_ascii=False) if is_plain else None
+
+
+def kept_cells(row: Mapping[str, Any], *without: str | None) -> dict[str, str]:
+    return {name: text for name, value in row.items() if name and name not in without and (text := cell_text(value))}
 
 
 def label_text(value: object, place: str, names: Mapping[Any, str | None] | None = None) -> str | None:

@@ -1,18 +1,28 @@
 """Data sets on the Hugging Face Hub."""
 
+import io
 import sys
 import threading
-from concurrent.futures import Future
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from itertools import starmap
 
 from trainer.config.dataset import DatasetConfig
-from trainer.data.entries import Contents, Source
+from trainer.data.entries import Contents, Skipped, Source
+from trainer.data.formats import SUFFIX
 from trainer.data.image_set import ImageSet
+from trainer.data.sources.metadata import table_stamp
+from trainer.data.sources.tree import read_tree
+from trainer.data.sources.walk import File, Tree, as_in_a_folder, identify
 from trainer.errors import UserError
+from trainer.progress import Progress
 from trainer.text import cause
 
 PATIENCE_SECONDS = 6.0
 COMMIT_NOTE = "Read from the Hub at commit "
+DOWNLOADS_AT_ONCE, MOST_BARS = 8, 16
+LARGEST_UNNAMED_IMAGE = 2**24  # a file without an extension has to be downloaded to be recognised
 
 
 class HubUnavailable(UserError):
@@ -53,28 +63,60 @@ def current_commit(repository: str, revision: str | None) -> str:
     raise HubUnavailable(f"{repository}: no such folder exists, and {problem}")
 
 
+@contextmanager
+def downloading(repository: str) -> Iterator[None]:
+    """A UserError ends the preparation, where another would only mark one image as unreadable."""
+    try:
+        yield
+    except Exception as error:  # anything from a lost connection to a full disk
+        raise UserError(f"cannot download {repository} from the Hub: {cause(error)}") from None
+
+
+def hub_tree(repository: str, commit: str) -> Tree:
+    """Only the files that are opened are downloaded."""
+    from huggingface_hub import HfApi, RepoFile
+    from huggingface_hub.utils import disable_progress_bars
+
+    api = HfApi()
+
+    def download(name: str) -> str:
+        with downloading(repository):
+            return api.hf_hub_download(repository, name, repo_type="dataset", revision=commit)
+
+    def member(name: str, size: int) -> File | Skipped:
+        file = File(name, size, "", lambda: io.FileIO(download(name)), bool(SUFFIX.search(name)))
+        return identify(*file[:4]) if "." not in name and size < LARGEST_UNNAMED_IMAGE else file
+
+    def fetch(files: Iterable[File]) -> None:
+        names = [file.name for file in files if file.name in sizes]
+        if len(names) > MOST_BARS or not sys.stderr.isatty():
+            disable_progress_bars()
+        threads = ThreadPoolExecutor(DOWNLOADS_AT_ONCE)
+        try:
+            with closing(Progress("Download", len(names))) as progress:
+                for _ in threads.map(download, names):
+                    progress.advance()
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    with downloading(repository):
+        listing = api.list_repo_tree(repository, recursive=True, repo_type="dataset", revision=commit)
+        sizes = {entry.path: entry.size for entry in listing if isinstance(entry, RepoFile)}
+    members = as_in_a_folder(starmap(member, sizes.items()))
+    return Tree(lambda: members, fetch=fetch)
+
+
 def hub_source(repository: str, options: DatasetConfig) -> Source:
     commit = current_commit(repository, options.revision)
     note = COMMIT_NOTE + commit
 
     def read() -> Contents:
-        import datasets
-
-        from trainer.data.sources.tables import read_dataset
-
-        if not sys.stderr.isatty():
-            datasets.disable_progress_bars()
-        try:
-            splits = datasets.load_dataset(repository, options.name, revision=commit)
-        except Exception as error:  # anything from a lost connection to a malformed repository
-            hint = " (--dataset.name chooses a configuration)" * ("config" in str(error).lower())
-            raise UserError(f"cannot load {repository} from the Hub{hint}: {cause(error)}") from None
-        contents = read_dataset(splits, repository, Path(), options)
+        contents = read_tree(hub_tree(repository, commit), options)
         contents.notes.append(note)
         return contents
 
     # The note is the stamp too, so a set that was prepared without one is prepared again.
-    return Source(note, read)
+    return Source(note + table_stamp(options), read)
 
 
 def commit_of(images: ImageSet) -> str | None:

@@ -1,48 +1,114 @@
-"""Image files in a folder or a zip, labelled by their subfolders or by a metadata table."""
+"""Image files, labelled by a table, or else by the files beside each, or else by their folders."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 
 from trainer.config.dataset import DatasetConfig
 from trainer.data.entries import Contents, Encoded, Skipped
-from trainer.data.sources.columns import LABEL_FLAG
-from trainer.data.sources.layout import Layout, folder_of, in_other_split
-from trainer.data.sources.metadata import METADATA, Metadata
-from trainer.data.sources.walk import File
+from trainer.data.sources import columns, sidecars
+from trainer.data.sources.layout import Layout
+from trainer.data.sources.metadata import Metadata, is_metadata, named_table, table_with_column
+from trainer.data.sources.sidecars import field_of, is_sidecar, samples, sidecars_by_image
+from trainer.data.sources.splits import AS_CLASSES, kind_of
+from trainer.data.sources.survey import Survey
+from trainer.data.sources.walk import File, Tree, folder_of, folders_above
 from trainer.errors import UserError
+from trainer.text import listed
 
-Walk = Callable[[], Iterable[File | Skipped]]
+
+def own_tables(survey: Survey, layout: Layout, options: DatasetConfig) -> list[tuple[File, str]]:
+    """Those that are read unasked, each with the folder that it describes. Those of other splits are not."""
+    read, left_out = (
+        {above for name in each for above in folders_above(name)} for each in (layout.paths, layout.left_out)
+    )
+    found = []
+    for file in survey.tables:
+        folder = folder_of(file.name)
+        is_apart = folder not in read and folder not in left_out and not kind_of(folder)
+        if (folder in read or is_apart) and is_metadata(file, options):
+            found.append((file, "" if is_apart else folder))
+    return found
 
 
-def read_files(walk: Walk, options: DatasetConfig) -> Contents:
-    """Walks twice rather than keep a list, so that memory does not grow with the number of files."""
-    folders: Counter[str] = Counter()
-    tables = []
-    for file in walk():
-        if isinstance(file, File):
-            if file.is_image:
-                folders[folder_of(file.name)] += 1
-            elif options.labels and METADATA.search(file.name):
-                tables.append(file)
-    layout = Layout(folders, options)
-    tables = [file for file in tables if layout.includes(file.name) or layout.root.startswith(folder_of(file.name))]
-    metadata = Metadata(tables, options)
-    if options.labels and options.label_column and not tables:
-        raise UserError(f"{LABEL_FLAG} is given, but there is no metadata.csv or metadata.jsonl beside the images")
-    table_names = {file.name for file in tables}
+def read_metadata(tree: Tree, layout: Layout, tables: list[tuple[File, str]], options: DatasetConfig) -> Metadata:
+    metadata = Metadata(options)
+    try:
+        for file, scope in tables:
+            metadata.add(file, scope)
+        if metadata.rows:
+            metadata.match((file.name, folder_of(file.name) in layout.paths) for file in tree.files() if file.is_image)
+    except UserError as error:
+        if options.table or (options.labels and (metadata.has_labels or not metadata.tables)):
+            raise
+        metadata = Metadata(options)  # nothing that was asked for depends on it
+        metadata.notes.append(f"A table is not used: {error}")
+    return metadata
 
-    def entries() -> Iterator[Encoded | Skipped]:
-        for file in walk():
+
+def wanted_field(survey: Survey, options: DatasetConfig) -> str | None:
+    """Where each sample has several images, such as `a.png` and `a.mask.png`, the user has to choose."""
+    fields, count = max(survey.fields.items(), key=lambda pair: pair[1], default=((), 0))
+    is_pattern = 2 * count > survey.fields.total() and (count > 1 or any("." not in field for field in fields))
+    if options.image_column in fields or len(fields) < 2 or not is_pattern or options.layout != "auto":
+        return options.image_column if any(options.image_column in each for each in survey.fields) else None
+    raise UserError(
+        f"most names come with several images. Give {columns.IMAGE_FLAG} one of: {listed(fields)}; "
+        f"or {AS_CLASSES} to read them all"
+    )
+
+
+def read_files(tree: Tree, survey: Survey, options: DatasetConfig) -> Contents:
+    layout, column = Layout(survey.folders, options), options.label_column
+
+    def is_read(file: File | Skipped) -> bool:
+        return folder_of(file[0]) in layout.paths
+
+    def has_label(sample: list[File | Skipped]) -> bool:
+        return any(sidecars.describe(each, options).label for each in sidecars_by_image(sample, column).values())
+
+    tree.fetch(file for file in tree.files() if is_read(file) and (file.is_image or is_sidecar(file.name, column)))
+    tables = [(named_table(survey.tables, options), "")] if options.table else own_tables(survey, layout, options)
+    by_sidecars = options.labels and survey.has_sidecars and any(map(has_label, samples(filter(is_read, tree.walk()))))
+    if options.labels and column and survey.images and not (tables or by_sidecars):
+        tables = [(table_with_column(survey.tables, column), "")]
+    metadata = read_metadata(tree, layout, tables, options)
+    field = None if metadata.rows else wanted_field(survey, options)
+    notes = layout.notes + metadata.notes
+    if by_sidecars and not metadata.has_labels:
+        notes.append("Labels are from the .cls or .json file beside each image")
+    elif not metadata.has_labels:
+        layout.require_no_doubt()
+        notes += layout.class_notes
+
+    def entries_of(sample: list[File | Skipped]) -> Iterator[Encoded | Skipped]:
+        beside = sidecars_by_image(sample, column) if len(sample) > 1 else {}
+        used = {file.name for files in beside.values() for file in files}
+        for file in sample:
             if isinstance(file, Skipped):
                 yield file
-            elif file.is_image:
-                label = metadata.claim(file.name) if metadata.tables else layout.label(file.name)
-                if layout.includes(file.name):
-                    yield Encoded(file.name, label, file.size, file.read)
-                else:
-                    yield in_other_split(file.name, layout.split)
-            elif file.name not in table_names:
-                yield file.unused()
+            elif file.name in metadata.tables:
+                continue
+            elif reason := layout.left_out.get(folder := folder_of(file.name)):
+                yield Skipped(file.name, reason)
+            elif not file.is_image:
+                if by_sidecars and file.name.endswith(".cls") and file.name not in used:
+                    yield Skipped(file.name, "a label, but no image is stored next to it", "missing")
+                elif file.name not in used:
+                    yield file.unused()
+            elif field and field != field_of(file):
+                yield Skipped(file.name, f"not the field that {columns.IMAGE_FLAG} names")
+            else:
+                label, cells = metadata.describe(file.name)
+                if files := beside.get(file.name):
+                    own = sidecars.describe(files, options)
+                    label, cells = label if metadata.has_labels else own.label, own.cells | cells
+                    yield from own.unreadable
+                if not (metadata.has_labels or by_sidecars):
+                    label = layout.label(folder)
+                yield Encoded(file.name, label, file.size, file.read, cells)
+
+    def entries() -> Iterator[Encoded | Skipped]:
+        for sample in samples(tree.walk()):
+            yield from entries_of(sample)
         yield from metadata.unclaimed()
 
-    return Contents(layout.count, entries(), layout.notes + metadata.notes)
+    return Contents(layout.count, entries(), notes)

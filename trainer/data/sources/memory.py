@@ -26,9 +26,9 @@ from trainer.data.entries import Contents, Decoded, Prepared, Source, content_id
 from trainer.data.formats import SUFFIX
 from trainer.data.framing import Framing
 from trainer.data.sources.arrays import Levels, as_array, as_picture, checked, is_image, require_several
-from trainer.data.sources.columns import class_names, label_text
-from trainer.data.sources.layout import require_no_split
+from trainer.data.sources.columns import class_names, label_text, require_no_table
 from trainer.data.sources.locate import OFFERS
+from trainer.data.sources.splits import require_no_split
 from trainer.errors import UserError
 
 Row = dict[str, Any]
@@ -146,8 +146,10 @@ class Rows:
 
     def read(self, title: str, framing: Framing, options: DatasetConfig) -> Contents:
         require_no_split(options.split)
+        require_no_table(options, title)
         notes: list[str] = []
         image, label, classes = "image", "label" if options.labels else None, self.classes
+        table = None
         if self.has_columns:
             import datasets
 
@@ -177,7 +179,8 @@ class Rows:
                 if isinstance(picture, np.ndarray):
                     picture = as_picture(picture, black)
                 name = label_text(row.get(label) if label else None, place, classes)
-                yield Prepared(f"{index:06d}", name, hash_of(picture), Decoded.of(*framed(picture, framing)))
+                cells = table.cells(row) if table else {}
+                yield Prepared(f"{index:06d}", name, hash_of(picture), Decoded.of(*framed(picture, framing)), cells)
 
         return Contents(len(self.hashes), entries(), notes)
 

@@ -1,127 +1,205 @@
-"""Labels from `metadata.csv` and `metadata.jsonl` files, whose paths are relative to their own folder."""
+"""Which tables describe the image files, and which row belongs to which image."""
 
-import csv
 import io
 import json
 import posixpath
 import re
-from collections.abc import Iterator
-from typing import Any
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 from trainer.config.dataset import DatasetConfig
-from trainer.data.entries import Skipped, reading
+from trainer.data.entries import Skipped
+from trainer.data.formats import SUFFIX
 from trainer.data.sources import columns
-from trainer.data.sources.layout import folder_of
-from trainer.data.sources.walk import File
+from trainer.data.sources.layout import without_archives
+from trainer.data.sources.table_files import FILE_COLUMNS, METADATA, rows_of
+from trainer.data.sources.walk import File, file_stamp, folder_of, folders_above
 from trainer.errors import UserError
 from trainer.text import composed, listed, printable, without_secrets
 
-METADATA = re.compile(r"(^|/)metadata\.(csv|tsv|jsonl)$", re.IGNORECASE)
-FILE_COLUMNS = ("filename", "file", "filepath", "path", "image", "imagepath", "imagename", "imagefilename")
-TWO_CELLS = re.compile(r"\w[^\w,;\t|]*[,;\t|]\W*\w")
-Rows = Iterator[tuple[int, dict[str, Any]]]
+ELSEWHERE = re.compile(r"/|~|\w+:/")  # the start of a path on another machine
+MOST_TABLES_TRIED = 32
 
 
-def csv_rows(text: str, table: str) -> Rows:
-    """The header is the first line with two cells, which passes over a title and Excel's `sep=;`."""
-    lines = io.StringIO(text).readlines()
-    start = next((number for number, line in enumerate(lines) if TWO_CELLS.search(line)), 0)
-    lines[:start] = [""] * start  # blanked, so that line numbers stay true
-    delimiter = max(",;\t|", key="".join(lines[: start + 1]).count)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    header: list[str] = []
-    try:
-        for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            if not any(cells) or cells == header:
-                continue
-            if not header:
-                header = cells
-                if repeated := {name for name in header if name and header.count(name) > 1}:
-                    raise UserError(f"{table} has more than one column called {listed(repeated)}")
-            elif any(cells[len(header) :]):
-                raise UserError(
-                    f"{table}, line {reader.line_num}: {len(cells)} cells under a header of {len(header)} "
-                    f"({listed(header)}). The header must come first, and a cell with {delimiter!r} in it needs quotes"
-                )
-            else:
-                yield reader.line_num, dict(zip(header, cells + [""] * len(header), strict=False))
-    except csv.Error as error:
-        raise UserError(f"{table}, line {reader.line_num}: {error}; check the quotes") from None
+def table_on_disk(options: DatasetConfig) -> Path | None:
+    return path if options.table and (path := Path(options.table).expanduser()).is_file() else None
 
 
-def json_rows(text: str, table: str) -> Rows:
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            try:
-                row = json.loads(line)
-            except ValueError as error:
-                raise UserError(f"{table}, line {number}: expected one JSON object a line ({error})") from None
-            if not isinstance(row, dict):
-                raise UserError(f"{table}, line {number}: expected one JSON object a line")
-            yield number, row
+def table_stamp(options: DatasetConfig) -> str:
+    return file_stamp(path.stat()) if (path := table_on_disk(options)) else ""
 
 
-def read_text(file: File, table: str) -> str:
-    with reading(table, Exception):  # each archive format has errors of its own
-        content = file.read()
-    try:
-        text = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
-    except UnicodeDecodeError:
-        raise UserError(f"{table} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8)") from None
-    if "\0" in text:
-        raise UserError(f"{table} holds NUL bytes, as UTF-16 does. Save it as UTF-8 (in Excel: CSV UTF-8)")
-    return text
+def is_stylegan(file: File) -> bool:
+    """StyleGAN's and EDM's tools write the labels, or null, into dataset.json."""
+    if file.name.rpartition("/")[2] == "dataset.json":
+        with suppress(ValueError, LookupError, TypeError):
+            return all(isinstance(pair, list) for pair in json.loads(file.read())["labels"] or [])
+    return False
+
+
+def has_column(file: File, column: str) -> bool:
+    with suppress(UserError, StopIteration):
+        return bool(columns.named(next(rows_of(file))[1], [columns.plain(column)]))
+    return False
+
+
+def named_table(candidates: list[File], options: DatasetConfig) -> File:
+    if path := table_on_disk(options):
+        return File(path.name, 0, "", partial(io.FileIO, path), is_image=False)
+    wanted = composed(posixpath.normpath(str(options.table).replace("\\", "/")))
+    found = [file for file in candidates if composed(f"/{file.name}").endswith(f"/{wanted}")]
+    found = [file for file in found if composed(file.name) == wanted] or found
+    if len(found) == 1:
+        return found[0]
+    choice = f". The data has: {listed([file.name for file in found or candidates])}" if candidates else ""
+    raise UserError(f"--dataset.table {printable(wanted)} names {'several files' if found else 'no file'}{choice}")
+
+
+def table_with_column(candidates: list[File], column: str) -> File:
+    found = [file for file in candidates[:MOST_TABLES_TRIED] if has_column(file, column)]
+    if len(found) == 1:
+        return found[0]
+    choice = f" one of: {listed([file.name for file in found or candidates])}" if candidates else ""
+    problem = "several tables" if found else "no table or sample"
+    raise UserError(f"{columns.LABEL_FLAG} {column!r} is in {problem} of the data. Give --dataset.table{choice}")
+
+
+def loosely(path: str) -> str:
+    """Without an image's extension, and without the leading zeros that a spreadsheet takes from a number."""
+    return re.sub(r"(^|/)0*(\d+)(\.0+)?$", r"\1\2", SUFFIX.sub("", path))
+
+
+@dataclass(slots=True)
+class Row:
+    name: str
+    label: str | None
+    header: tuple[str, ...]
+    cells: tuple[str, ...]
+    fit: tuple[int, ...] = (sys.maxsize,)
+    """Of the image that it names best; lower is better."""
+    image: str | None = None
+    rival: str | None = None
 
 
 class Metadata:
-    def __init__(self, files: list[File], options: DatasetConfig) -> None:
-        self.labels: dict[str, str | None] = {}
-        self.claimed: set[str] = set()
-        self.tables: list[str] = []
-        self.notes: list[str] = []
-        for file in files:
-            self.add(file, options)
+    """A row names an image by its path from the table's folder, or else by the end of its path, or that loosely."""
 
-    def add(self, file: File, options: DatasetConfig) -> None:
-        table = printable(file.name)
-        text = read_text(file, table)
-        rows = json_rows if file.name.lower().endswith(".jsonl") else csv_rows
-        names = dict.fromkeys(name for _, row in rows(text, table) for name in row if name)
+    def __init__(self, options: DatasetConfig) -> None:
+        self.options = options
+        self.rows: dict[str, Row] = {}
+        """By the path from the top of the source."""
+        self.endings: dict[str, tuple[dict[str, Row], dict[str, Row]]] = {}
+        """For each folder that a table describes, its rows by id and by loose id."""
+        self.tables: list[str] = []
+        self.has_labels = False
+        self.notes: list[str] = []
+
+    def add(self, file: File, scope: str) -> None:
+        """`scope` is the folder whose images the table may name by less than their path."""
+        table, options = printable(file.name), self.options
+        names = dict.fromkeys(name for _, row in rows_of(file) for name in row if name)
+        if not names and is_stylegan(file):
+            self.has_labels = True
+            self.notes.append(f"{table} says that the images have no labels")
+            self.tables.append(file.name)
+            return
         if not names:
             raise UserError(f"{table} has no rows under a header. Fill it in, or ignore it with --dataset.labels off")
-        candidates = columns.named(names, ["filename"]) or columns.named(names, FILE_COLUMNS)
-        file_column = columns.choose_column(table, names, options.image_column, candidates, columns.IMAGE_FLAG)
-        if file_column is None:
-            raise UserError(
-                f"{table} needs a header with a file_name column, or {columns.IMAGE_FLAG}. It has: {listed(names)}"
-            )
-        candidates = columns.named(names, columns.LABEL_NAMES)
-        label_column = columns.choose_column(table, names, options.label_column, candidates, columns.LABEL_FLAG)
-        if label_column is None:
-            self.notes.append(columns.no_labels_note(table, [name for name in names if name != file_column]))
-            return
-        self.tables.append(table)
-        self.notes.append(f"Labels are from the column {label_column} of {table}")
-        for number, row in rows(text, table):
+        file_column, label_column = self.file_column(file, list(names)), None
+        if options.labels:
+            candidates = columns.named(names, columns.LABEL_NAMES)
+            label_column = columns.choose_column(table, names, options.label_column, candidates, columns.LABEL_FLAG)
+            note = columns.no_labels_note(table, [name for name in names if name != file_column])
+            self.notes.append(f"Labels are from the column {label_column} of {table}" if label_column else note)
+        self.has_labels |= label_column is not None
+        self.tables.append(file.name)
+        header = tuple(name for name in names if name != file_column)
+        folder, by_id = composed(without_archives(folder_of(file.name))), {}
+        for number, cells in rows_of(file):
             place = f"{table}, line {number}"
-            label = columns.label_text(row.get(label_column), place)
-            path = str(row.get(file_column) or f"({place})").strip().replace("\\", "/")
-            name = composed(posixpath.normpath(folder_of(file.name) + without_secrets(path)))
-            if self.labels.setdefault(name, label) != label:
-                raise UserError(printable(f"{place}: {name} is labelled both {self.labels[name]!r} and {label!r}"))
+            label = columns.label_text(cells.get(label_column), place) if label_column else None
+            path = (columns.cell_text(cells.get(file_column)) or f"({place})").replace("\\", "/")
+            path = composed(posixpath.normpath(without_secrets(path)))
+            name = posixpath.normpath(folder + path)
+            kept = tuple(sys.intern(columns.cell_text(cells.get(column)) or "") for column in header)
+            by_id[path] = row = self.rows.setdefault(name, Row(name, label, header, kept))
+            if row.label != label:
+                raise UserError(printable(f"{place}: {name} is labelled both {row.label!r} and {label!r}"))
+        if label_column and not any(row.label for row in by_id.values()):
+            self.notes.append(f"The column {label_column} of {table} is empty, so it gives no classes")
+        if all(map(ELSEWHERE.match, by_id)):
+            shared = len(folder_of(posixpath.commonprefix(list(by_id))))
+            by_id = {path[shared:]: row for path, row in by_id.items()}
+        exact, loose = self.endings.setdefault(composed(without_archives(scope)), ({}, {}))
+        exact |= by_id
+        loose |= {loosely(path): row for path, row in by_id.items()}
 
-    def claim(self, name: str) -> str | None:
-        if (name := composed(name)) in self.labels:
-            self.claimed.add(name)
-        return self.labels.get(name)
+    def file_column(self, file: File, names: list[str]) -> str:
+        table = printable(file.name)
+        candidates = next(filter(None, (columns.named(names, each) for each in FILE_COLUMNS[:-1])), [])
+        if not candidates and not any(map(SUFFIX.search, names)):
+            first = next(rows_of(file))[1]
+            candidates = [name for name in names if SUFFIX.search(str(first.get(name)))]
+            candidates = candidates or columns.named(names, FILE_COLUMNS[-1])
+        if column := columns.choose_column(table, names, self.options.image_column, candidates, columns.IMAGE_FLAG):
+            return column
+        raise UserError(
+            f"{table} needs a header with a file_name column, or {columns.IMAGE_FLAG}. It has: {listed(names)}"
+        )
+
+    def best_row(self, image: str) -> tuple[int, Row] | None:
+        """With how well it fits; 0 is exact."""
+        name = composed(without_archives(image))
+        if row := self.rows.get(name):
+            return 0, row
+        above = folders_above(name)
+        for fit, (kind, path) in enumerate([(0, name), (0, SUFFIX.sub("", name)), (1, loosely(name))], 1):
+            for depth in reversed(range(len(above))):
+                for start in above[depth:] if (endings := self.endings.get(above[depth])) else ():
+                    if endings and (row := endings[kind].get(path[len(start) :])):
+                        return 2 * fit - (start == above[depth]), row
+        return None
+
+    def match(self, images: Iterable[tuple[str, bool]]) -> None:
+        """Gives each row to one of the images, which come with whether they are read."""
+        example = ""
+        for image, is_read in images:
+            example = example or (image if is_read else "")
+            if found := self.best_row(image):
+                fit, row = (found[0], not is_read), found[1]
+                if fit < row.fit:
+                    row.fit, row.image, row.rival = fit, image, None
+                elif fit == row.fit and is_read and image != row.image:
+                    row.rival = image
+        tables = listed(self.tables, 3)
+        for row in self.rows.values():
+            if row.rival:
+                raise UserError(
+                    printable(f"{row.name} in {tables} fits both {row.image} and {row.rival}. ")
+                    + "Write the folder and the extension in the table, or choose a folder with --dataset.folder"
+                )
+        if self.rows and example and not any(row.image and not row.fit[1] for row in self.rows.values()):
+            raise UserError(
+                f"no row of {tables} names an image: it has {printable(next(iter(self.rows)))}, and the data has "
+                f"{printable(example)}. Choose another column with {columns.IMAGE_FLAG}, or give --dataset.labels off"
+            )
+
+    def describe(self, image: str) -> tuple[str | None, dict[str, str]]:
+        """Its label and its cells."""
+        if not (self.rows and (found := self.best_row(image)) and (row := found[1]).image == image):
+            return None, {}
+        return row.label, {column: cell for column, cell in zip(row.header, row.cells, strict=True) if cell}
 
     def unclaimed(self) -> Iterator[Skipped]:
-        if self.labels and not self.claimed:
-            raise UserError(
-                f"no row of {listed(self.tables)} names an image, such as {printable(next(iter(self.labels)))}. Paths "
-                "need their extension, and start from the table's own folder. --dataset.labels off ignores the table"
-            )
-        for name, label in self.labels.items():
-            if name not in self.claimed:
-                yield Skipped(name, f"labelled {label!r}, but there is no such image", "missing")
+        for row in self.rows.values():
+            if self.has_labels and not row.image:
+                yield Skipped(row.name, f"labelled {row.label!r}, but there is no such image", "missing")
+
+
+def is_metadata(file: File, options: DatasetConfig) -> bool:
+    """Whether it is read without being named."""
+    return bool(METADATA.search(file.name)) or (options.layout == "auto" and is_stylegan(file))

@@ -7,12 +7,14 @@ from typing import Any
 
 import datasets
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 
 from trainer.config.dataset import DatasetConfig
 from trainer.data.entries import Contents, Encoded, Skipped, reading
 from trainer.data.sources import columns
-from trainer.data.sources.layout import choose_split, require_no_split, split_note
+from trainer.data.sources.archives import seekable
+from trainer.data.sources.splits import choose_split, require_no_split, split_note
 from trainer.data.sources.walk import File
 from trainer.errors import UserError
 from trainer.text import listed, printable
@@ -31,10 +33,10 @@ def image_columns(features: Any) -> list[str]:
     return typed or [name for name, feature in features.items() if holds_bytes(feature)]
 
 
-def stored_elsewhere(name: str, label: str | None, file: Path) -> Encoded | Skipped:
-    if not file.is_file():
-        return Skipped(name, f"there is no file {file}", "unreadable")
-    return Encoded(name, label, file.stat().st_size, file.read_bytes)
+def holds_values(feature: Any) -> bool:
+    """Text, numbers, classes, or a list of those."""
+    inner = getattr(feature, "feature", feature)
+    return isinstance(inner, datasets.Value | datasets.ClassLabel) and not holds_bytes(inner)
 
 
 class Table:
@@ -62,40 +64,60 @@ class Table:
                 note = columns.no_labels_note("the table", others) if others else ""
             if note and note not in notes:
                 notes.append(note)
-        self.columns = [image, self.label] if self.label else [image]
-        self.class_names = columns.class_names(getattr(features.get(self.label), "names", None))
+        self.columns = [name for name in features if name in (image, self.label) or holds_values(features[name])]
+        self.names = {
+            name: columns.class_names(each.names) for name, each in features.items() if hasattr(each, "names")
+        }
+        self.class_names = self.names.get(self.label, {})
 
-    def entries(self, batches: Iterable[Any], prefix: str, base: Path) -> Iterator[Encoded | Skipped]:
+    def cells(self, row: dict[str, Any]) -> dict[str, str]:
+        numbered = ((name, row[name]) for name in self.names if isinstance(row.get(name), int))
+        return columns.kept_cells(row | {name: self.names[name].get(at, at) for name, at in numbered}, self.image)
+
+    def entries(self, batches: Iterable[Any], prefix: str, base: Path | None) -> Iterator[Encoded | Skipped]:
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             name, cell = f"{prefix}{number:06d}", row[self.image]
             label = columns.label_text(row.get(self.label), f"{self.title}, row {number}", self.class_names)
             content = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
             if isinstance(content, bytes):
-                yield Encoded(name, label, len(content), partial(bytes, content))
+                yield Encoded(name, label, len(content), partial(bytes, content), self.cells(row))
             elif isinstance(content, str) and "://" in content:
                 yield Skipped(name, "a URL; download the images first", "unreadable")
+            elif isinstance(content, str) and base and (file := base / content).is_file():
+                yield Encoded(name, label, file.stat().st_size, file.read_bytes, self.cells(row))
             elif isinstance(content, str):
-                yield stored_elsewhere(name, label, base / content)
+                yield Skipped(name, f"there is no file {base / content if base else content}", "unreadable")
             else:
                 yield Skipped(name, "the row has no image", "unreadable")
 
 
-def read_parquet(shards: list[File], base: Path, options: DatasetConfig, is_alone: bool) -> Contents:
+def read_shards(shards: list[File], base: Path | None, options: DatasetConfig, declared: dict[str, Any]) -> Contents:
+    """Parquet or Arrow files. `declared` holds the types that a data set's card gives its columns."""
+    columns.require_no_table(options, printable(shards[0].name))
     notes: list[str] = []
 
     def count_rows(shard: File) -> int:
-        with reading(shard.name, pyarrow.ArrowException), shard.open() as stream:
+        with reading(shard.name, pyarrow.ArrowException), seekable(shard) as stream:
+            if shard.name.endswith(".arrow"):
+                return sum(batch.num_rows for batch in pyarrow.ipc.open_stream(stream))
             return int(pyarrow.parquet.read_metadata(stream).num_rows)
+
+    def table_of(shard: File, schema: Any) -> Table:
+        features = datasets.Features.from_arrow_schema(schema)
+        features.update({name: declared[name] for name in features if name in declared})
+        return Table(printable(shard.name), features, options, notes)
 
     def entries() -> Iterator[Encoded | Skipped]:
         for shard in shards:
-            with reading(shard.name, pyarrow.ArrowException), shard.open() as stream:
-                # Without a buffer size, a whole row group is read at once, and it can be gigabytes.
-                file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-                features = datasets.Features.from_arrow_schema(file.schema_arrow)
-                table = Table(printable(shard.name), features, options, notes)
-                batches = file.iter_batches(ROWS_AT_ONCE, columns=table.columns, use_threads=False)
-                yield from table.entries(batches, "" if is_alone else f"{shard.name}/", base)
+            with reading(shard.name, pyarrow.ArrowException), seekable(shard) as stream:
+                if shard.name.endswith(".arrow"):
+                    table = table_of(shard, (batches := pyarrow.ipc.open_stream(stream)).schema)
+                else:
+                    # Without a buffer size, a whole row group is read at once, and it can be gigabytes.
+                    file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                    table = table_of(shard, file.schema_arrow)
+                    batches = file.iter_batches(ROWS_AT_ONCE, columns=table.columns, use_threads=False)
+                yield from table.entries(batches, f"{shard.name}/" if len(shards) > 1 else "", base)
 
     return Contents(sum(map(count_rows, shards)), entries(), notes)
 
@@ -111,6 +133,7 @@ def chosen_split(dataset: Any, options: DatasetConfig) -> tuple[Any, list[str]]:
 
 
 def read_dataset(dataset: Any, title: str, base: Path, options: DatasetConfig) -> Contents:
+    columns.require_no_table(options, title)
     dataset, notes = chosen_split(dataset, options)
     table = Table(title, dataset.features, options, notes)
     batches = dataset.select_columns(table.columns).with_format("arrow").iter(ROWS_AT_ONCE)

@@ -1,18 +1,20 @@
-"""The files of a folder or a zip, in the same order for both."""
+"""The files of a folder, an archive or a Hub repository, in the same order for all."""
 
 import io
 import os
 import re
 import stat
-import zipfile
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, NamedTuple
 
 from trainer.data.cache import sets_folder
 from trainer.data.entries import Skipped
-from trainer.data.formats import RAW_SUFFIX, SIGNATURE, SIGNATURE_BYTES, SUFFIX
+from trainer.data.formats import ARCHIVE, SHARD, SIGNATURE, SIGNATURE_BYTES, SUFFIX, TABLE, foreign_format
+from trainer.errors import UserError
 from trainer.text import cause
 
 LITTER = re.compile(r"\._.*|__MACOSX|@eaDir|\.DS_Store|(eh)?Thumbs\.db|desktop\.ini|.*:Zone\.Identifier", re.IGNORECASE)
@@ -27,19 +29,45 @@ class File(NamedTuple):
     stamp: str
     open: Callable[[], IO[bytes]]
     is_image: bool = True
+    advice: str = ""
+    """For a format that its first bytes show, and that is not read."""
 
     def read(self) -> bytes:
         with self.open() as stream:
             return stream.read()
 
     def unused(self) -> Skipped:
-        if RAW_SUFFIX.search(self.name):
-            return Skipped(self.name, "a camera RAW file; export it as JPEG or TIFF")
-        if re.search(r"\.(csv|tsv|jsonl|xlsx)$|(^|/)metadata\.\w+$", self.name, re.IGNORECASE):
-            return Skipped(self.name, "a table not in use (labels come from metadata.csv or .jsonl in a folder or zip)")
-        if re.search(r"\.(zip|tar|tgz|tar\.\w+|parquet)$", self.name, re.IGNORECASE):
-            return Skipped(self.name, "an archive or table, which is read only when given as the data itself")
+        if advice := self.advice or foreign_format(self.name):
+            return Skipped(self.name, advice)
+        if ARCHIVE.search(self.name) or SHARD.search(self.name):
+            return Skipped(self.name, "an archive or table beside the images, which is read when given as the data")
+        if TABLE.search(self.name):
+            return Skipped(self.name, "not an image; if it is a table of labels, name it with --dataset.table")
         return Skipped(self.name, "not an image in a known format")
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A source's files. It is walked several times rather than kept, so that memory does not grow with a folder."""
+
+    walk: Callable[[], Iterable[File | Skipped]]
+    notes: list[str] = field(default_factory=list)
+    folder: Path | None = None
+    """Where it lies, if it is a folder on this machine."""
+    fetch: Callable[[Iterable[File]], None] = lambda files: None
+    """Is told which files are about to be read, so that they can be downloaded together."""
+
+    def files(self) -> Iterator[File]:
+        return (file for file in self.walk() if isinstance(file, File))
+
+    def without(self, reason: Callable[[File], str | None]) -> "Tree":
+        """Skips each file for which there is a reason."""
+
+        def walk() -> Iterator[File | Skipped]:
+            for file in self.walk():
+                yield Skipped(file.name, why) if isinstance(file, File) and (why := reason(file)) else file
+
+        return replace(self, walk=walk)
 
 
 def identify(name: str, size: int, stamp: str, opener: Callable[[], IO[bytes]]) -> File | Skipped:
@@ -48,10 +76,23 @@ def identify(name: str, size: int, stamp: str, opener: Callable[[], IO[bytes]]) 
         return File(name, size, stamp, opener)
     try:
         with opener() as stream:
-            is_image = bool(SIGNATURE.match(stream.read(SIGNATURE_BYTES))) and not RAW_SUFFIX.search(name)
+            start = stream.read(SIGNATURE_BYTES)
+    except UserError:
+        raise
     except Exception as error:  # each archive format has errors of its own
         return Skipped(name, cause(error))
-    return File(name, size, stamp, opener, is_image)
+    is_image = bool(SIGNATURE.match(start)) and not foreign_format(name, start)
+    return File(name, size, stamp, opener, is_image, foreign_format(start=start))
+
+
+def folder_of(name: str) -> str:
+    """With its final slash; empty at the top."""
+    return name[: name.rfind("/") + 1]
+
+
+def folders_above(name: str) -> list[str]:
+    """From the top down, each with its final slash."""
+    return ["", *(name[: match.end()] for match in re.finditer("/", name))]
 
 
 def is_run_folder(children: Collection[str]) -> bool:
@@ -95,40 +136,20 @@ def walk_folder(root: Path) -> Iterator[File | Skipped]:
     return walk(str(root), "", [root.stat()])
 
 
-def archive_name(stored: str) -> str:
-    """Without the parts that would lead out of a folder."""
-    return "/".join(part for part in stored.replace("\\", "/").split("/") if part not in ("", ".", ".."))
+def as_in_a_folder(files: Iterable[File | Skipped]) -> list[File | Skipped]:
+    """A list of members, in the order of `walk_folder` and with the same ones left out."""
+    members = [file for file in files if not any(map(LITTER.fullmatch, file[0].split("/")))]
+    members.sort(key=lambda file: file[0].replace("/", "\0"))
+    configured = {folder_of(name) for name, *_ in members if name.endswith("/config.yaml")}
+    children = defaultdict(set)
+    for name, *_ in members if configured else ():
+        for folder in configured.intersection(folders_above(name)):
+            children[folder].add(name[len(folder) :].partition("/")[0])
+    runs = tuple(folder for folder, names in children.items() if is_run_folder(names))
 
+    def sifted(file: File | Skipped) -> File | Skipped:
+        if "/." in f"/{file[0]}":
+            return Skipped(file[0], HIDDEN)
+        return Skipped(file[0], RUN_FOLDER) if file[0].startswith(runs) else file
 
-def is_litter(name: str) -> bool:
-    return any(map(LITTER.fullmatch, name.split("/")))
-
-
-def is_hidden(name: str) -> bool:
-    return "/." in f"/{name}"
-
-
-def walk_zip(archive: zipfile.ZipFile) -> Iterator[File | Skipped]:
-    def name_of(member: zipfile.ZipInfo) -> str:
-        # macOS and Linux write UTF-8 names without the flag that says so, and zipfile then reads them as cp437.
-        stored = member.orig_filename.encode("utf-8" if member.flag_bits & 0x800 else "cp437")
-        return archive_name(stored.decode(errors="surrogateescape"))
-
-    members = [(name_of(member), member) for member in archive.infolist() if not member.filename.endswith(("/", "\\"))]
-    members.sort(key=lambda pair: pair[0].split("/"))
-    runs = tuple(
-        folder
-        for folder in (name.removesuffix("config.yaml") for name, _ in members if name.endswith("/config.yaml"))
-        if is_run_folder(
-            {PurePosixPath(name).relative_to(folder).parts[0] for name, _ in members if name.startswith(folder)}
-        )
-    )
-    for name, member in members:
-        if is_litter(name):
-            continue
-        if is_hidden(name) or name.startswith(runs):
-            yield Skipped(name, HIDDEN if is_hidden(name) else RUN_FOLDER)
-        elif member.flag_bits & 1:
-            yield Skipped(name, "protected by a password; unpack the zip first", "unreadable")
-        else:
-            yield identify(name, member.file_size, "", partial(archive.open, member))
+    return list(map(sifted, members))

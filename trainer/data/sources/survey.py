@@ -1,0 +1,51 @@
+"""What a tree of files holds, by their names alone."""
+
+from collections import Counter, defaultdict
+
+from trainer.config.dataset import DatasetConfig
+from trainer.data.formats import ARCHIVE, SHARD, TABLE
+from trainer.data.sources.layout import Folder
+from trainer.data.sources.sidecars import field_of, is_sidecar, samples
+from trainer.data.sources.table_files import METADATA
+from trainer.data.sources.walk import File, Tree, folder_of
+
+MOST_TABLES = 1000  # more are annotations, one for each image
+
+
+class Survey:
+    def __init__(self, tree: Tree, options: DatasetConfig) -> None:
+        self.folders: dict[str, Folder] = defaultdict(Folder)
+        self.archives: list[File] = []
+        self.shards: list[File] = []
+        self.tables: list[File] = []
+        self.card: File | None = None
+        self.has_sidecars = False
+        self.fields: Counter[tuple[str, ...]] = Counter()
+        """The samples, by the fields of their images if they have several."""
+        wanted = (options.table or "").replace("\\", "/").rpartition("/")[2]
+        for sample in samples(tree.walk()):
+            files = [file for file in sample if isinstance(file, File)]
+            if images := [file for file in files if file.is_image]:
+                self.fields[tuple(dict.fromkeys(map(field_of, images))) if len(images) > 1 else ()] += 1
+            for file in files:
+                folder = folder_of(file.name)
+                self.folders[folder].add(name := file.name[len(folder) :], file.is_image)
+                if file.is_image:
+                    continue
+                if name == wanted or METADATA.search(name) or name == "dataset.json":
+                    self.tables.append(file)
+                elif images and is_sidecar(name, options.label_column):
+                    self.has_sidecars = True
+                else:
+                    self.add(file)
+        self.images = sum(folder.images for folder in self.folders.values())
+
+    def add(self, file: File) -> None:
+        if ARCHIVE.search(file.name):
+            self.archives.append(file)
+        elif SHARD.search(file.name) and "/cache-" not in f"/{file.name}":  # what `datasets` leaves after a map
+            self.shards.append(file)
+        elif file.name.endswith("README.md") and not (self.card and len(self.card.name) <= len(file.name)):
+            self.card = file
+        if TABLE.search(file.name) and len(self.tables) < MOST_TABLES:
+            self.tables.append(file)
