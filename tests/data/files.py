@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import tifffile
 from PIL import Image
 
 from trainer.config.dataset import DatasetConfig
@@ -53,8 +54,18 @@ def write(folder: Path, files: dict[str, bytes | str | int]) -> Path:
     return folder
 
 
-def load(source: Path | str, **options) -> ImageSet:
-    return prepare(str(source), (8, 8), DatasetConfig(**options))
+def tiff(values: np.ndarray, **options) -> bytes:
+    tifffile.imwrite(stream := io.BytesIO(), values, **options)
+    return stream.getvalue()
+
+
+def npz(*arrays: np.ndarray, **named: np.ndarray) -> bytes:
+    np.savez_compressed(stream := io.BytesIO(), *arrays, **named)
+    return stream.getvalue()
+
+
+def load(source: Path | str, size: tuple[int, int] = (8, 8), **options) -> ImageSet:
+    return prepare(str(source), size, DatasetConfig(**options))
 
 
 def names(images: ImageSet) -> list[str]:

@@ -26,7 +26,8 @@ SCRIPT = """
 import logging, sys
 from trainer.data.prepare import DatasetConfig, prepare
 logging.basicConfig(level="INFO")
-print(prepare(sys.argv[1], (8, 8), DatasetConfig()).folder, {"torch", "datasets"} & set(sys.modules))
+images = prepare(sys.argv[1], (8, 8), DatasetConfig())
+print(images.folder, {"torch", "datasets", "wandb", "tifffile"} & set(sys.modules))
 """
 HANG_BEFORE_PUBLISHING = """
 import time

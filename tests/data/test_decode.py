@@ -83,7 +83,7 @@ def test_deep_grey_is_scaled(format, dtype, white):
 
 
 def test_deep_values_with_no_obvious_white_are_reported():
-    assert decode(encoded(Image.new("I;16", (8, 8), 4000)), Framing(8, 8))[1] == Remark.DIM
+    assert decode(encoded(Image.new("I;16", (8, 8), 4000)), Framing(8, 8))[1] == Remark.DIM | Remark.REDUCED
     with pytest.raises(ValueError, match="values run from"):
         pixels(encoded(Image.new("F", (8, 8), 300.0), "TIFF"))
 

@@ -2,9 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from tests.data.files import labels_by_shade, load, reasons, write, zipped
+from trainer.data.headers import as_npy
 from trainer.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("decoding_in_process")
@@ -66,6 +68,26 @@ def test_annotations_are_announced_and_can_be_read_instead(tmp_path):
     assert labels_by_shade(load(tmp_path, folder="masks")) == {2: None}
     with pytest.raises(UserError, match=r"no images lie in --dataset.folder 'mask'. They are in: images/, masks/"):
         load(tmp_path, folder="mask")
+
+
+DRAWN = {"drawn/00000.png": 9, "drawn/metadata.csv": "file_name,label,seed,index\n00000.png,owl,0,0\n"}
+EXPORT = {"model/samples.png": 8, "model/model.safetensors": ""}
+
+
+@pytest.mark.parametrize(
+    "files, expected",
+    [
+        (in_folders("cat", "dog") | DRAWN | EXPORT | {"samples/00000.png": 7}, PETS),
+        ({"texture.png": 1} | DRAWN, {1: None}),
+        ({"set.zip": zipped(in_folders("cat", "dog"))} | DRAWN, PETS),
+        ({"x.npy": as_npy(np.ones((2, 8, 8), "u1")), "samples/00000.npy": as_npy(np.zeros((8, 8), "u1"))}, {1: None}),
+        (DRAWN | EXPORT, {9: "owl"}),
+        ({"cat/00000.png": 1, "cat/metadata.csv": "file_name,age\n00000.png,3", "dog/a.png": 2}, PETS),
+    ],
+    ids=["classes", "one image", "archive", "array", "nothing else", "someone's own table"],
+)
+def test_imagos_own_output_is_left_out_unless_it_is_all_there_is(tmp_path, files, expected):
+    assert labels_by_shade(load(write(tmp_path, files))) == expected
 
 
 @pytest.mark.parametrize("labels, expected", [([2, 0], {1: "2", 2: "0"}), (None, {1: None, 2: None})])

@@ -130,7 +130,34 @@ def test_the_range_is_decided_for_the_whole_set_and_reported():
     mask = PIXELS[..., 0] > 127
     for data in (mask, torch.from_numpy(mask).bfloat16(), [Image.fromarray(each.astype("f")) for each in mask]):
         assert np.array_equal(load(data, channels=1).pixels[..., 0], mask * 255)
-    assert "nearly black" in load(mask.astype(int)).summary()[0]
+    assert "nearly black" in load(mask.astype(np.uint8)).summary()[0]
+
+
+BANDS = np.random.default_rng(0).random((6, 8, 8, 5), np.float32)
+
+
+@pytest.mark.parametrize(
+    "data, values",
+    [
+        (BANDS, BANDS),
+        (torch.from_numpy(BANDS).permute(0, 3, 1, 2), BANDS),
+        (BANDS[..., :4], BANDS[..., :4]),
+        (BANDS[..., 0] / 100, BANDS[..., :1] / 100),
+        (PIXELS[..., :2], PIXELS[..., :2]),
+        (PIXELS.astype(float), PIXELS),
+        (TENSOR / 64 - 2, PIXELS / 64 - 2),
+        ([Image.fromarray(image[..., 0].astype(np.uint16) * 16) for image in PIXELS], PIXELS[..., :1] * 16.0),
+    ],
+    ids=["bands", "tensor", "four", "faint", "two", "to 255", "normalised", "12-bit"],
+)
+def test_what_is_no_picture_keeps_its_values_and_channels(data, values, decoding_in_process):
+    images = load(data)
+    assert np.array_equal(images.values, values) and images.pixels[:].max() > 254
+
+
+def test_pictures_keep_their_depth_if_asked_and_can_be_cut():
+    assert np.array_equal(load(BANDS[..., 0], dtype="float32").values, BANDS[..., :1])
+    assert np.array_equal(load(PICTURES[:1], (4, 8), fit="patches").values.reshape(8, 8, 3), PIXELS[0])
 
 
 @pytest.mark.parametrize(
@@ -138,14 +165,12 @@ def test_the_range_is_decided_for_the_whole_set_and_reported():
     [
         ([PIXELS[0] / 255, np.full((8, 8), np.nan), PIXELS[1] / 255], "NaN"),
         (np.full((2, 8, 8), np.inf), "infinite"),
-        (PIXELS.astype(float), r"0 to 255, but floats.*divide"),
-        (TENSOR / 64 - 2, "normalisation"),
-        (PIXELS.astype(np.uint16) * 257, "65535"),
-        ([Image.new("I;16", (8, 8), 4000)], "65535"),
-        (PIXELS.astype(int) - 128, "integers must"),
+        ([PICTURES[0], PIXELS[1].astype(float)], r"255, but floats.*divide"),
+        ([PICTURES[0], PIXELS[1].astype(np.uint16) * 257], "integers must"),
+        ([PICTURES[0], PIXELS[1, ..., :2]], "has 2 channels"),
         (PIXELS.astype(complex), "complex128"),
-        (PIXELS[..., :2], "1, 3 or 4 channels"),
-        (PIXELS[None], "1, 3 or 4 channels"),
+        (PIXELS[None], r"the shape \(H, W"),
+        (np.zeros((8, 8, 5)), "single image"),
         (PIXELS[:, :0], "shape"),
         (PIXELS.reshape(6, -1), r"image 0 has the shape \(192,\)"),
         (TENSOR.numpy(), "moveaxis"),

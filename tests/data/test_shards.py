@@ -1,4 +1,5 @@
 import os
+import tarfile
 
 import datasets
 import pyarrow
@@ -135,3 +136,20 @@ def test_numbered_archives_are_parts_unless_the_user_says_otherwise(tmp_path):
 def test_the_other_columns_of_parquet_are_kept(tmp_path):
     table([1, 2], [0, 1]).add_column("text", ["a dog", None]).to_parquet(tmp_path / "set.parquet")
     assert load(tmp_path).column("text") == ["a dog", None] and load(tmp_path).column("kind") == ["dog", "cat"]
+
+
+def test_a_key_that_comes_twice_keeps_each_image_with_its_own_label(tmp_path):
+    with tarfile.open(file := tmp_path / "joined.tar", "w") as joined:
+        for files in ({"0.png": 1, "0.cls": "cat"}, {"0.cls": "dog", "0.png": 2}):
+            with tarfile.open(tar(tmp_path / "part.tar", files)) as part:
+                for member in part:
+                    joined.addfile(member, part.extractfile(member))
+    assert labels_by_shade(load(file)) == {1: "cat", 2: "dog"}
+
+
+def test_a_label_file_outranks_json_whose_own_fields_are_not_guessed_among(tmp_path):
+    files = {"a.png": 1, "a.json": '{"label": 0, "category": "pet"}'}
+    assert labels_by_shade(load(tar(tmp_path / "both.tar", files | {"a.cls": "0\r\n"}))) == {1: "0"}
+    with pytest.raises(UserError, match="label-column one of: label, category"):
+        load(tar(tmp_path / "json.tar", files))
+    assert labels_by_shade(load(tmp_path / "json.tar", label_column="label")) == {1: "0"}

@@ -8,10 +8,11 @@ import gc
 import importlib
 import os
 import platform
+import re
 import sys
 import time
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trainer.errors import NOT_ON_WINDOWS, RankError, UserError, is_from_network
 from trainer.progress import as_text, logging_to_console
@@ -31,6 +32,10 @@ COMMANDS = {
 
 
 class Parser(argparse.ArgumentParser):
+    def _parse_optional(self, arg_string: str) -> Any:
+        """argparse would take `-1024,3071` for an option."""
+        return None if re.match(r"-\.?\d", arg_string) else super()._parse_optional(arg_string)
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see `{self.prog} --help`)")
 

@@ -56,3 +56,12 @@ def natural(text: str) -> int:
     if int(text) < 0:
         raise ValueError(text)
     return int(text)
+
+
+def add_format_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format",
+        choices=["png", "tiff", "npy"],
+        default="png",
+        help="tiff and npy are in the data's own units. [png]",
+    )

@@ -81,7 +81,8 @@ def describe(folder: Path, root: Path) -> str:
         images = ImageSet.open(folder)
     except UserError:
         return "unfinished"
-    return f"{counted(len(images), 'image')}, {'x'.join(map(str, images.pixels.shape[1:]))}, from {images.source}"
+    shape = "x".join(map(str, images.values.shape[1:]))
+    return f"{counted(len(images), images.noun)}, {shape}, from {images.source}"
 
 
 def show(files: Files, description: str) -> None:

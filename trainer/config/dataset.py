@@ -3,9 +3,9 @@
 from typing import Annotated, Literal
 
 from PIL import ImageColor
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, PositiveInt
 
-from trainer.config.section import Mark, Section
+from trainer.config.section import Mark, Section, comma_separated
 
 
 def _known_colour(colour: str) -> str:
@@ -14,6 +14,12 @@ def _known_colour(colour: str) -> str:
     except ValueError:
         raise ValueError("expected a CSS colour name such as black, or #rrggbb") from None
     return colour
+
+
+def _rising_pairs(values: tuple[float, ...]) -> tuple[float, ...]:
+    if not values or len(values) % 2 or any(low >= high for low, high in zip(values[::2], values[1::2], strict=True)):
+        raise ValueError("expected LOW,HIGH with LOW under HIGH, or such a pair for each channel")
+    return values
 
 
 class DatasetConfig(Section):
@@ -37,10 +43,14 @@ class DatasetConfig(Section):
     """Column that holds the classes; by default found by its type."""
     labels: bool = True
     """Use the classes, if the data has any, for a class-conditional model."""
-    channels: Annotated[Literal[1, 3, 4], BeforeValidator(lambda value: int(str(value))), Mark.BINDING] = 3
-    """Grey, colour, or colour with transparency."""
-    fit: Literal["crop", "pad", "squash"] = "crop"
-    """How an image of another shape is brought to the size."""
+    channels: Annotated[PositiveInt | None, Mark.BINDING] = None
+    """For pictures 1, 3 or 4: grey, colour (the default), or with transparency. Arrays and bands bring their own."""
+    range: Annotated[tuple[float, ...], BeforeValidator(comma_separated), AfterValidator(_rising_pairs)] | None = None
+    """LOW,HIGH of the values, or a pair for each channel. By default the data's own, except for 8-bit pictures."""
+    dtype: Literal["uint8", "uint16", "int16", "int32", "float32"] | None = None
+    """Number type of samples in TIFF or npy; by default the data's own. `uint8` reduces deep images to pictures."""
+    fit: Literal["crop", "pad", "squash", "patches"] = "crop"
+    """How an image of another shape is brought to the size. `patches` takes random crops, and resizes nothing."""
     resample: Literal["lanczos", "bicubic", "bilinear", "box", "nearest"] = "lanczos"
     """Resizing filter. `nearest` makes no new colours, and `box` averages whole pixels: both keep pixel art exact."""
     background: Annotated[str, AfterValidator(_known_colour)] = "white"
@@ -49,3 +59,12 @@ class DatasetConfig(Section):
     """Train on mirrored images too. Turn it off for text and digits."""
     balance: bool = False
     """Show the images of rare classes more often, so that every class is trained about equally."""
+
+    @property
+    def keeps_depth(self) -> bool | None:
+        """Whether the images keep their own values, or are read as 8-bit pictures. None leaves it to the data."""
+        return True if self.range else self.dtype and self.dtype != "uint8"
+
+    def as_trained(self) -> "DatasetConfig":
+        """For reading images as a model's own were read, whatever they would be taken for now."""
+        return self.model_copy(update={"channels": self.channels or 3, "dtype": self.dtype if self.range else "uint8"})

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from trainer.data.order import evenly_spaced
+from trainer.data.patches import Neighbours
 
 
 def to_signed(pixels: Tensor) -> Tensor:
-    """(B, H, W, C) bytes as (B, C, H, W) in [-1, 1], which leaves them in channels_last."""
+    """(B, H, W, C) from 0 to 255 as (B, C, H, W) in [-1, 1], which leaves them in channels_last."""
     return pixels.permute(0, 3, 1, 2) / 127.5 - 1
 
 
-def to_pixels(images: Tensor) -> np.ndarray:
-    return ((images.float() + 1) * 127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 1).cpu().numpy()
+def to_pixels(images: Tensor, keeps_depth: bool = False) -> np.ndarray:
+    levels = ((images.float() + 1) * 127.5).clamp(0, 255).permute(0, 2, 3, 1)
+    return (levels if keeps_depth else levels.round().byte()).cpu().numpy()
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Examples:
     labels: np.ndarray
     others: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Each with one entry for each example."""
+    neighbours: Neighbours | None = None
+    """If the examples are patches, between which training takes its crops."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -38,7 +42,8 @@ class Examples:
 
     def subset(self, indices: np.ndarray) -> "Examples":
         others = {name: column[indices] for name, column in self.others.items()}
-        return replace(self, rows=self.rows[indices], labels=self.labels[indices], others=others)
+        neighbours = self.neighbours and self.neighbours[indices]
+        return replace(self, rows=self.rows[indices], labels=self.labels[indices], others=others, neighbours=neighbours)
 
     def gather(self, indices: np.ndarray | slice = slice(None)) -> Tensor:
         return torch.from_numpy(np.asarray(self.array[self.rows[indices]]))

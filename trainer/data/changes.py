@@ -44,10 +44,11 @@ class Changes:
         is_there = np.isin(self.wanted.entries["id"], current.ids)
         if images and (is_kept := ~is_there & ~self.is_lost).any():
             is_there |= is_kept & np.isin(images.looks[rows], current.looks)
-            by_name = {current.name(row): row for row in range(len(current))}
+            by_name = {name: row for row, name in enumerate(current.names())}
+            pixels = current.within(images.range).pixels
             for place, name in zip(np.flatnonzero(is_kept), self.wanted[is_kept].names(), strict=True):
                 if not is_there[place] and name in by_name:
-                    change = images.pixels[rows[place]].astype(np.int16) - current.pixels[by_name[name]]
+                    change = images.pixels[rows[place]].astype(np.float32) - pixels[by_name[name]]
                     is_there[place] = np.abs(change).mean() <= RESAVED_LEVELS
         shared, most = is_there.sum(), min(len(current), len(self.wanted))
         if not shared or most - shared > max(FEW, shared):

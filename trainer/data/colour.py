@@ -26,7 +26,9 @@ def from_deep_grey(image: Image.Image) -> Image.Image:
     values, tags = np.asarray(image), getattr(image, "tag_v2", {})
     white = 1 if image.mode == "F" else 4095 if tags.get(BITSPERSAMPLE) == (12,) else 65535
     if not (values.min() >= -0.01 * white and values.max() <= 1.01 * white):
-        raise ValueError(f"its values run from {values.min()} to {values.max()}, not within 0 to {white}")
+        raise ValueError(
+            f"its values run from {values.min()} to {values.max()}, not within 0 to {white}; see --dataset.range"
+        )
     levels = (values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
     grey = Image.fromarray(255 - levels if tags.get(PHOTOMETRIC_INTERPRETATION) == 0 else levels)
     if (key := image.info.get("transparency")) is not None:
@@ -34,13 +36,16 @@ def from_deep_grey(image: Image.Image) -> Image.Image:
     return grey
 
 
+def eight_bit_mode(image: Image.Image) -> str:
+    """L, LA, RGB, RGBA or CMYK: the modes that can be resized with a filter."""
+    mode = "L" if image.mode in ("1", "L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
+    return mode + "A" * image.has_transparency_data
+
+
 def to_eight_bit(image: Image.Image) -> Image.Image:
-    """Gives L, LA, RGB, RGBA or CMYK: the modes that can be resized with a filter."""
     if image.mode in DEEP_MODES:
         return from_deep_grey(image)
-    mode = "L" if image.mode in ("1", "L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
-    mode += "A" * image.has_transparency_data
-    return image if image.mode == mode else image.convert(mode)
+    return image if image.mode == (mode := eight_bit_mode(image)) else image.convert(mode)
 
 
 @lru_cache(maxsize=16)

@@ -1,4 +1,4 @@
-"""One image file's bytes to prepared pixels."""
+"""One image file's bytes to the prepared pixels of an 8-bit picture."""
 
 import io
 import math
@@ -8,9 +8,10 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from trainer.data import colour
-from trainer.data.entries import Remark
-from trainer.data.formats import HEIC_SIGNATURE, PILLOW_FORMATS, PIXEL_LIMIT, SIGNATURE, foreign_format
-from trainer.data.framing import Framing
+from trainer.data.entries import DIM_LEVEL, Remark
+from trainer.data.formats import HEIC_SIGNATURE, PILLOW_FORMATS, PIXEL_LIMIT, SIGNATURE, TOO_LARGE, foreign_format
+from trainer.data.framing import PICTURE_CHANNELS, Framing
+from trainer.data.headers import NPY, TIFF, header_of, is_deep_png
 
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -23,7 +24,6 @@ UPRIGHT = {
 }
 OVERSAMPLING = 2  # a JPEG is decoded at this many times the size needed, or more, so that our filter has the last word
 METADATA_BYTES = 2**28  # an editor's history in a PNG passes Pillow's own limit of 1 MB
-DIM_LEVEL = 16  # 12-bit values in a 16-bit file reach no higher
 
 
 @cache
@@ -45,7 +45,7 @@ def open_image(content: bytes) -> ImageFile.ImageFile:
     try:
         return Image.open(io.BytesIO(content), formats=formats)
     except Image.DecompressionBombError:
-        raise ValueError(f"larger than the limit of {PIXEL_LIMIT // 10**6} megapixels") from None
+        raise ValueError(TOO_LARGE) from None
     except UnidentifiedImageError:
         raise ValueError(why_unidentified(content)) from None
 
@@ -71,12 +71,38 @@ def orientation_of(image: Image.Image) -> int:
         return 1  # damaged EXIF data does not stop a viewer from showing the picture
 
 
+def opened(content: bytes) -> tuple[Image.Image, Remark]:
+    """With remarks on what a picture cannot hold of the file."""
+    header = header_of(content, None) if content.startswith((NPY, *TIFF)) or is_deep_png(content) else None
+    unfit = f"it has {header.depth}, but the set is read as 8-bit pictures" if header else ""
+    if header and header.is_array:
+        if header.depth.number_type != "uint8" or header.depth.bands not in PICTURE_CHANNELS:
+            raise ValueError(unfit)
+        values = np.load(io.BytesIO(content), allow_pickle=False)
+        values = values * np.uint8(255) if values.dtype == bool else values
+        return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values), Remark(0)
+    try:
+        image = open_image(content)
+        colour.rescale_transparent_colour(image)
+        if image.format not in ("JPEG", "MPO"):
+            image.load()  # a TIFF is turned upright as it loads
+    except Exception as error:
+        raise ValueError(unfit) if header and not header.is_picture else error from None
+    is_deep = header.depth.number_type != "uint8" if header else image.mode in colour.DEEP_MODES
+    remarks = Remark.REDUCED if is_deep else Remark(0)
+    if header and not header.is_picture and header.depth.bands > len(image.getbands()):
+        remarks |= Remark.FEWER_CHANNELS
+    elif header and image.mode in ("LA", "RGBA"):  # tools mark a fourth band so unasked, even if it is infrared
+        remarks |= Remark.LAST_BAND_AS_ALPHA
+    return image, remarks | Remark.FIRST_PAGE if header and header.has_more_pages else remarks
+
+
 def decode(content: bytes, framing: Framing) -> tuple[np.ndarray, Remark]:
-    image = open_image(content)
-    colour.rescale_transparent_colour(image)
-    if image.format not in ("JPEG", "MPO"):
-        image.load()  # a TIFF is turned upright as it loads
-    return framed(image, framing)
+    image, remarks = opened(content)
+    pixels, more = framed(image, framing)
+    if remarks and Remark.REDUCED in remarks and pixels[..., :3].max() <= DIM_LEVEL:
+        more |= Remark.DIM
+    return pixels, remarks | more
 
 
 def framed(image: Image.Image, framing: Framing) -> tuple[np.ndarray, Remark]:

@@ -9,9 +9,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from trainer.data.framing import Framing
 from trainer.errors import UserError
 from trainer.text import cause, printable
 
+DIM_LEVEL = 16  # 12-bit values in a 16-bit file reach no higher
 RULES = 2
 """The version of the rules that find a source's images and classes. Raise it when they would find others."""
 
@@ -30,6 +32,11 @@ class Encoded(NamedTuple):
 class Remark(IntFlag):
     UPSCALED = 1
     DIM = 2
+    REDUCED = 4
+    FEWER_CHANNELS = 8
+    FIRST_PAGE = 16
+    MISSING_VALUES = 32
+    LAST_BAND_AS_ALPHA = 64
 
 
 class Decoded(NamedTuple):
@@ -70,6 +77,8 @@ class Contents:
     count: int
     entries: Iterable[Encoded | Prepared | Skipped]
     notes: list[str] = field(default_factory=list)
+    framing: Framing | None = None
+    """With the channels and the depth, if the source knows them. Otherwise its first images decide."""
 
 
 class Source(NamedTuple):

@@ -8,7 +8,8 @@ def endings(pattern: str) -> re.Pattern[str]:
 
 
 PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000")
-SUFFIX = endings("jpe?g|jpe|jfif|mpo|a?png|webp|tiff?|bmp|gif|avif|hei[cf]|hif|p[bgpn]m|jp2")
+PICTURES = "jpe?g|jpe|jfif|mpo|a?png|webp|tiff?|svs|bmp|gif|avif|hei[cf]|hif|p[bgpn]m|jp2"
+PICTURE, ARRAY, SUFFIX = endings(PICTURES), endings("np[yz]"), endings(f"{PICTURES}|np[yz]")
 ARCHIVE = endings(r"zip|tar(\.(gz|bz2|xz))?|tgz")
 SHARD = re.compile(r"(?<!metadata)\.parquet$|\.arrow$", re.IGNORECASE)
 TABLE = endings("csv|tsv|txt|jsonl?|ndjson|parquet|xls[xm]?|ods")
@@ -20,6 +21,7 @@ SIGNATURE = re.compile(
 )
 SIGNATURE_BYTES = 132
 PIXEL_LIMIT = 500_000_000  # the largest pixel-shift cameras give 400 megapixels
+TOO_LARGE = f"larger than the limit of {PIXEL_LIMIT // 10**6} megapixels, which only a TIFF read in patches may pass"
 
 AS_ARRAY = "save the images with numpy.save, as one array (N, H, W[, C])"
 DICOM = "a DICOM file; convert it to TIFF or .npy, for example with pydicom"

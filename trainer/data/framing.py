@@ -1,9 +1,24 @@
 """From a picture of any shape to the pixels that the model sees."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+
+from trainer.text import counted
+
+PICTURE_CHANNELS = (1, 3, 4)
+
+
+class Depth(NamedTuple):
+    """What an image's values are in its source."""
+
+    number_type: str
+    bands: int
+
+    def __str__(self) -> str:
+        return f"{counted(self.bands, 'channel')} of {self.number_type}"
 
 
 @dataclass(frozen=True)
@@ -16,6 +31,16 @@ class Framing:
     fit: str = "crop"
     resample: str = "lanczos"
     background: str = "#ffffff"
+    depth: Depth | None = None
+    """Of a set that keeps its values, and is not read as 8-bit pictures."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype("<f4" if self.depth else "u1")
+
+    @property
+    def image_bytes(self) -> int:
+        return self.height * self.width * self.channels * self.dtype.itemsize
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -20,7 +20,7 @@ ENTRY = np.dtype([*((name, "<u8") for name in HASHES), ("label", "<i8"), ("is_he
 
 
 def hashes_of(images: ImageSet, row: int) -> tuple[int, int, int]:
-    return int(images.ids[row]), int(images.looks[row]), content_id(images.pixels[row].tobytes())
+    return int(images.ids[row]), int(images.looks[row]), content_id(images.values[row].tobytes())
 
 
 def write_list(file: Path, selection: Selection, images: ImageSet, held_images: ImageSet) -> None:

@@ -8,14 +8,19 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from copy import copy
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, get_args
+from typing import IO, Any, cast, get_args
 
 import numpy as np
 
-from trainer.data.entries import Kind, Prepared, Remark, Skipped
+from trainer.data.entries import DIM_LEVEL, Kind, Prepared, Remark, Skipped
+from trainer.data.framing import Framing
+from trainer.data.order import evenly_spaced
+from trainer.data.patches import FIRST
+from trainer.data.ranges import Levels, Quantiles, Range, bounds, described, natural_range, range_notes
 from trainer.errors import UserError
 from trainer.text import cause, composed, counted, listed, printable
 
@@ -33,6 +38,15 @@ PACKED_RECORD = struct.Struct("<QQqB")
 
 UNREADABLE_LIMIT = 0.05
 NAMED_IN_SUMMARY = 5
+FATES = {
+    Remark.UPSCALED: "upscaled",
+    Remark.REDUCED: "reduced to 8 bits",
+    Remark.DIM: "nearly black, using under 1/16 of the 16-bit range",
+    Remark.FEWER_CHANNELS: "with more channels than a picture has, which are left out",
+    Remark.FIRST_PAGE: "with further pages, which are left out unless --dataset.channels is their number",
+    Remark.MISSING_VALUES: "with missing values, which count as the lowest of the range",
+    Remark.LAST_BAND_AS_ALPHA: "whose last channel is read as transparency (--dataset.range 0,255 keeps it as a band)",
+}
 
 
 def mapped(file: Path | IO[bytes], dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -47,8 +61,14 @@ class ImageSet:
                 raise ValueError(f"{name} has the wrong size")
         self.folder = folder
         self.source: str = manifest["source"]
-        self.pixels = mapped(folder / PIXELS, np.uint8, tuple(manifest["shape"]))
-        """(N, H, W, C) uint8, memory-mapped."""
+        self.number_type: str | None = manifest.get("number_type")
+        """Of the source, if the set keeps its depth."""
+        self.values = mapped(folder / PIXELS, "<f4" if self.number_type else np.uint8, tuple(manifest["shape"]))
+        """(N, H, W, C), memory-mapped: the bytes of pictures, or else float32 in the data's own units."""
+        self.quantiles = np.array(manifest.get("quantiles", ()))
+        self.take_range(natural_range(self.quantiles) if self.number_type else None)
+        self.cut_from: int | None = manifest.get("cut_from")
+        """If the rows are patches, the number of images that they cover."""
         self.labels = np.fromfile(folder / LABELS, "<i8")
         """(N,) int64 indexes into `classes`; -1 where an image has none."""
         self.classes: tuple[str, ...] = tuple(manifest["classes"])
@@ -67,7 +87,25 @@ class ImageSet:
             raise UserError(f"cannot open the prepared images in {folder}: {cause(error)}") from None
 
     def __len__(self) -> int:
-        return len(self.pixels)
+        return len(self.values)
+
+    def take_range(self, pairs: Range | None) -> None:
+        self.range = pairs
+        self.pixels = cast(np.ndarray, Levels(self.values, pairs)) if pairs else self.values
+        """(N, H, W, C) from 0 to 255: bytes, or for a set that keeps its depth, floats that span its range."""
+
+    @property
+    def noun(self) -> str:
+        return "image" if self.cut_from is None else "patch"
+
+    def within(self, pairs: Range | None) -> "ImageSet":
+        """With this range in place of its own."""
+        if not (pairs and self.range):
+            return self
+        bounds(pairs, self.values.shape[-1])
+        images = copy(self)
+        images.take_range(pairs)
+        return images
 
     @cached_property
     def ids(self) -> np.ndarray:
@@ -87,6 +125,10 @@ class ImageSet:
         """The image's path inside its source."""
         row, ends = range(len(self))[row], self.records["name_end"]
         return self._names[ends[row - 1] if row else 0 : ends[row]].tobytes().decode()
+
+    def names(self, rows: Iterable[int] | None = None) -> Iterator[str]:
+        content, ends = (self.folder / NAMES).read_bytes(), [0, *self.records["name_end"].tolist()]
+        return (content[ends[row] : ends[row + 1]].decode() for row in (range(len(self)) if rows is None else rows))
 
     def column(self, name: str) -> list[str | None]:
         """Each image's cell as text, or None where it has none. Numbers and lists are written as in JSON."""
@@ -119,20 +161,41 @@ class ImageSet:
         rows = np.argsort(self.ids, kind="stable")
         return np.sort(rows[1:][np.diff(self.ids[rows]) == 0])
 
-    def objection(self) -> str | None:
-        """Many unreadable files mean a failed download or copy, and a model of the rest would mislead."""
+    def objection(self, may_reduce: bool = False) -> str | None:
+        """Many unreadable files mean a failed download or copy, and a model of the rest would mislead.
+
+        `may_reduce` says that the user has asked for deep images to be read as 8-bit pictures.
+        """
         unreadable = self.skipped_counts["unreadable"]
-        if unreadable > UNREADABLE_LIMIT * (total := len(self) + unreadable):
+        if unreadable > UNREADABLE_LIMIT * (total := (self.cut_from or len(self)) + unreadable):
             examples = "; ".join(f"{file}: {reason}" for file, reason, _ in islice(self.skipped("unreadable"), 3))
             return (
                 f"{unreadable:,} of {counted(total, 'image')} cannot be read, which is over {UNREADABLE_LIMIT:.0%} "
                 f"({examples}). Convert, repair or remove them; `imago inspect` lists them all."
             )
+        spoilt = self.remarked_rows(Remark.DIM | Remark.FEWER_CHANNELS)
+        if len(spoilt) > UNREADABLE_LIMIT * len(self) and not may_reduce:
+            return (
+                f"the set is read as 8-bit pictures, but {counted(len(spoilt), self.noun)} would be nearly black or "
+                f"lose channels ({self.some_names(spoilt)}). Keep the two kinds apart, as with --dataset.folder. "
+                "--dataset.range LOW,HIGH reads the values as they are, and --dataset.dtype uint8 accepts the loss."
+            )
         return None
+
+    def notes_on_values(self) -> Iterator[str]:
+        if self.range and len(self):
+            yield f"The {self.number_type} values keep their depth, in the range {described(self.range)}"
+            yield from range_notes(self.quantiles, self.range)
+            if (self.number_type, self.values.shape[-1]) == ("uint8", 4):
+                yield "The fourth channel is read as a band. If it is transparency, give --dataset.dtype uint8"
+        elif len(self) and not len(self.remarked_rows(Remark.DIM)):
+            brightest = self.values[evenly_spaced(len(self), 32), ..., :3].max()
+            if brightest <= DIM_LEVEL:
+                yield f"The images are nearly black. --dataset.range 0,{max(1, brightest)} would spread their values"
 
     def summary(self, limit: int | None = NAMED_IN_SUMMARY) -> list[str]:
         """What the user should know before training, naming at most `limit` skipped files of each kind."""
-        lines = list(self.notes)
+        lines = [*self.notes, *self.notes_on_values()]
         headings: list[tuple[Kind, str, str]] = [
             ("unreadable", "unreadable image", "skipped"),
             ("ignored", "other file", "not used"),
@@ -145,10 +208,9 @@ class ImageSet:
                 if limit is not None and count > limit:
                     lines.append(f"  and {count - limit:,} more, which `imago inspect` lists")
         for rows, noun, fate in [
-            (self.unlabelled_rows(), "image", "without a label, used with no class"),
+            (self.unlabelled_rows(), self.noun, "without a label, used with no class"),
             (self.duplicate_rows(), "exact duplicate", "used"),
-            (self.remarked_rows(Remark.UPSCALED), "image", "upscaled"),
-            (self.remarked_rows(Remark.DIM), "16-bit image", "nearly black, using under 1/16 of the range"),
+            *((self.remarked_rows(remark), self.noun, fate) for remark, fate in FATES.items()),
         ]:
             if len(rows):
                 lines.append(f"{counted(len(rows), noun)} {fate}: {self.some_names(rows)}")
@@ -169,13 +231,14 @@ def lookalike_notes(classes: Iterable[str]) -> list[str]:
 
 
 def write_set(
-    folder: Path, entries: Iterable[Prepared | Skipped], shape: tuple[int, int, int], source: str, notes: list[str]
+    folder: Path, entries: Iterable[Prepared | Skipped], framing: Framing, source: str, notes: list[str]
 ) -> None:
     """`notes` is read after the last entry. Everything is on the disk when this returns."""
     met: dict[str | None, int] = {}  # labels, numbered in the order of their first image
     numbers = array("i")
     columns: dict[str, None] = {}
     skipped = dict.fromkeys(get_args(Kind), 0)
+    quantiles, cut_from = Quantiles(framing.channels), 0
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
         name_end = 0
@@ -188,6 +251,9 @@ def write_set(
                 name_end += files[NAMES].write(printable(entry.name).encode())
                 files[PIXELS].write(entry.image.pixels)
                 files[RECORDS].write(PACKED_RECORD.pack(entry.id, entry.image.look, name_end, entry.image.remarks))
+                if framing.depth:
+                    quantiles.add(np.frombuffer(entry.image.pixels, framing.dtype))
+                cut_from += entry.name.endswith(FIRST)
                 if entry.cells:
                     columns |= dict.fromkeys(entry.cells)
                     files[CELLS].write(f"{json.dumps([len(numbers), entry.cells])}\n".encode())
@@ -197,15 +263,19 @@ def write_set(
         classes = sorted({name for name in spelt if name}, key=class_order)
         places = {name: place for place, name in enumerate(classes)}
         files[LABELS].write(np.array([places[name] if name else -1 for name in spelt], "<i8")[numbers].data)
-        manifest = {
+        manifest: dict[str, Any] = {
             "source": source,
-            "shape": [len(numbers), *shape],
+            "shape": [len(numbers), *framing.shape],
             "classes": classes,
             "notes": [printable(note) for note in notes + lookalike_notes(classes)],
             "columns": list(columns),
             "skipped": skipped,
             "files": {name: file.tell() for name, file in files.items() if name != MANIFEST},
         }
+        if framing.depth:
+            manifest |= {"number_type": framing.depth.number_type, "quantiles": quantiles.table()}
+        if framing.fit == "patches":
+            manifest["cut_from"] = cut_from
         files[MANIFEST].write(json.dumps(manifest, indent=1).encode())
         for file in files.values():
             file.flush()

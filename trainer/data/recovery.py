@@ -12,16 +12,17 @@ import numpy as np
 from trainer.config.dataset import DatasetConfig
 from trainer.data.cache import sets_folder
 from trainer.data.entries import RULES, Contents, Decoded, Prepared, Source, content_id
+from trainer.data.framing import Depth, Framing
 from trainer.data.image_list import ImageList, hashes_of
 from trainer.data.image_set import ImageSet
-from trainer.data.prepare import family_of, first_whole, framing_of, prepare
+from trainer.data.prepare import family_of, first_whole, framing_of, prepare, suits
 from trainer.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 
 class Supply(NamedTuple):
-    """Pixels, and for each image on a list its row among them, or -1."""
+    """Stored values, and for each image on a list its row among them, or -1."""
 
     pixels: np.ndarray
     rows: np.ndarray
@@ -46,6 +47,14 @@ class Origin:
     """At which the run read it from the Hub."""
     is_required: bool = False
     """The command names it for the first time, so if it cannot be read, the name is wrong."""
+
+    @property
+    def framing(self) -> Framing:
+        """Of the stored images. The options have to be those that a model was trained with."""
+        framing = framing_of(self.size, self.options)
+        return replace(
+            framing, depth=Depth(self.options.dtype or "float32", framing.channels) if self.options.range else None
+        )
 
     def read(self) -> ImageSet:
         if self.commit:
@@ -104,10 +113,14 @@ def search_all_files(wanted: ImageList, origin: Origin, to_beat: int = 0) -> Sea
 
 def search_cache(wanted: ImageList, origin: Origin) -> Search:
     """Looks in every whole set of this framing, from any source, since a run's data may have had other places."""
-    framing, held = framing_of(origin.size, origin.options), {}
+    framings, held = (origin.framing, replace(origin.framing, channels=3)), {}  # the latter if the data chose them
     for folder in sorted(sets_folder().glob("*/*")):
         images = None if folder.name.startswith("partial-") else first_whole([folder])
-        if images and folder.parent == family_of(images.source, framing):
+        if (
+            images
+            and suits(images, origin.options)
+            and any(folder.parent == family_of(images.source, each) for each in framings)
+        ):
             held[images] = wanted.rows_in(images) >= 0
     folders, found = [], np.zeros(len(wanted), bool)
     for images in sorted(held, key=lambda each: (-held[each].sum(), each.classes != wanted.classes, len(each))):
@@ -137,5 +150,7 @@ def assembled(wanted: ImageList, supplies: Sequence[Supply], origin: Origin) -> 
         for place, name, entry in zip(places.tolist(), found.names(), found.entries, strict=True):
             yield Prepared(name, classes[entry["label"]], int(entry["id"]), Decoded.of(pixels_at(place, supplies)))
 
-    source = Source(str(content_id(found.entries.tobytes())), lambda: Contents(len(found), entries()))
+    source = Source(
+        str(content_id(found.entries.tobytes())), lambda: Contents(len(found), entries(), [], origin.framing)
+    )
     return prepare((f"the run in {wanted.file.parent.absolute()}", lambda: source), origin.size, origin.options)

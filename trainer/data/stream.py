@@ -63,7 +63,9 @@ class Stream:
         """All the images, if they are few enough to stay on a GPU."""
         examples, first = self.examples, self.examples.gather(slice(1))
         memory = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else 0
-        if len(examples) * first.nbytes > min(MOST_BYTES_ON_DEVICE, MOST_SHARE_OF_DEVICE * memory):
+        if examples.neighbours or len(examples) * first.nbytes > min(
+            MOST_BYTES_ON_DEVICE, MOST_SHARE_OF_DEVICE * memory
+        ):
             return None
         images = torch.empty(len(examples), *first.shape[1:], dtype=first.dtype, device=self.device)
         for part in chunks(examples):
@@ -80,11 +82,19 @@ class Stream:
         draws = hidden, flip, quantile, *draw_augmentations(random, size), random.integers(2**31, size=size)
         return [each[self.share] for each in draws]
 
+    def images(self, indices: np.ndarray, steps: range) -> np.ndarray:
+        """For (steps, B) indices. Of patches, a crop near each."""
+        if not (neighbours := self.examples.neighbours):
+            return self.examples.gather(indices).numpy()
+        slides = [generator(self.seed, Purpose.DRAWS, step, 1).uniform(-1, 1, (self.batch, 2)) for step in steps]
+        crops = neighbours[indices.ravel()].crops(self.examples.array, np.vstack([each[self.share] for each in slides]))
+        return crops.reshape(*indices.shape, *crops.shape[1:])
+
     def block(self, steps: range) -> Block:
         examples, positions = self.examples, np.add.outer(np.array(steps) * self.batch, range(self.batch)[self.share])
         indices = images_at(self.seed, positions, len(examples))
         columns = {name: column[indices] for name, column in {"label": examples.labels, **examples.others}.items()}
-        columns |= {"index": indices} | ({"image": examples.gather(indices).numpy()} if self.resident is None else {})
+        columns |= {"index": indices} | ({"image": self.images(indices, steps)} if self.resident is None else {})
         draws = map(np.stack, zip(*map(self.draws, steps), strict=True))
         return {name: for_upload(each, self.device) for name, each in columns.items()}, [
             for_upload(each, self.device) for each in draws

@@ -10,25 +10,40 @@ import signal
 import subprocess
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from trainer.data.entries import Decoded
 from trainer.data.framing import Framing
 from trainer.text import cause
 
+if TYPE_CHECKING:
+    from trainer.data.cutting import Row
+
+CRASHED = "the decoder crashed on it, or ran out of memory"
 DIED = (EOFError, BrokenPipeError, pickle.UnpicklingError)  # the last if it died in the middle of a message
 
 
 def attempt(content: bytes, framing: Framing) -> Decoded | str:
+    from trainer.data.bands import decode_bands
     from trainer.data.decode import decode
 
     try:
-        return Decoded.of(*decode(content, framing))
+        return Decoded.of(*(decode_bands if framing.depth else decode)(content, framing))
     except Exception as error:  # damaged files raise errors of every type
         return cause(error)
+
+
+def attempt_cutting(content: bytes, framing: Framing) -> "Iterator[Row | str]":
+    from trainer.data.cutting import cut
+
+    try:
+        yield from cut(content, framing)
+    except Exception as error:
+        yield cause(error)
 
 
 def send(stream: IO[bytes], message: object) -> None:
@@ -56,12 +71,27 @@ class Worker:
         with suppress(*DIED):  # once more, lest a file be blamed for a kill from outside
             return self.ask(contents)
         self.stop()
-        return ["the decoder crashed on it, or ran out of memory"]
+        return [CRASHED]
 
     def ask(self, contents: Sequence[bytes]) -> list[Decoded | str]:
         process = self.process or self.start()
         send(process.stdin, (self.framing, contents))
         return pickle.load(process.stdout)
+
+    def cut(self, content: bytes) -> "Iterator[Row | str]":
+        """Starts on the file at once. Its rows of patches wait in the pipe, and a reason ends them if it is faulty."""
+        process = self.process or self.start()
+        with suppress(*DIED):
+            send(process.stdin, (self.framing, [content]))
+
+        def rows() -> "Iterator[Row | str]":
+            try:
+                yield from iter(lambda: pickle.load(process.stdout), None)
+            except DIED:
+                self.stop()
+                yield CRASHED
+
+        return rows()
 
     def start(self) -> Any:
         search_path = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
@@ -95,7 +125,11 @@ def serve() -> None:
         os.write(answers.fileno(), b"ready\n")
         while True:
             framing, contents = pickle.load(sys.stdin.buffer)
-            send(answers, [attempt(content, framing) for content in contents])
+            if framing.fit == "patches":
+                for answer in chain(attempt_cutting(contents[0], framing), [None]):
+                    send(answers, answer)
+            else:
+                send(answers, [attempt(content, framing) for content in contents])
 
 
 if __name__ == "__main__":

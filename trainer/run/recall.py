@@ -1,7 +1,6 @@
 """Finds the images on a run's list for all ranks, wherever they are now: in the source, or in any node's cache."""
 
 import logging
-import math
 import socket
 import tempfile
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ import torch.distributed as dist
 from trainer.data.cache import cache_root
 from trainer.data.changes import Changes
 from trainer.data.entries import content_id
+from trainer.data.framing import Framing
 from trainer.data.image_list import HASHES, ImageList
 from trainer.data.image_set import ImageSet, mapped
 from trainer.data.recovery import Origin, Supply, assembled, edited_files, is_supplied, pixels_at, search
@@ -49,7 +49,7 @@ def recall(ranks: Ranks, wanted: ImageList, origin: Origin, same_set: bool) -> t
 
     def take_stock(listed: ImageList) -> tuple[list[Supply], np.ndarray]:
         """This rank's supplies, and (leaders, images): which images each leader has."""
-        supplies = [Supply(images.pixels, listed.rows_in(images)) for images in sets]
+        supplies = [Supply(images.values, listed.rows_in(images)) for images in sets]
         masks = ranks.gathered(np.packbits(is_supplied(listed, supplies)))
         return supplies, np.unpackbits(np.stack([masks[rank] for rank in leaders]), axis=1, count=len(listed)) > 0
 
@@ -69,11 +69,12 @@ def recall(ranks: Ranks, wanted: ImageList, origin: Origin, same_set: bool) -> t
     if count := np.any(owned, axis=0).sum():
         whole = next((each for each, own in zip(sets, supplies, strict=True) if (own.rows >= 0).sum() == count), None)
         if (owned != owned[0]).any():
-            supplies.append(exchange(ranks, supplies, leaders, owned, (*origin.size, origin.options.channels)))
+            supplies.append(exchange(ranks, supplies, leaders, owned, origin.framing))
         if same_set:
             choices = ranks.gathered(whole and content_id(whole.records.tobytes()))
             whole = whole if len({choices[rank] for rank in leaders}) == 1 else None
         images = ImageSet.open(on_leader(lambda: (whole or assembled(used, supplies, origin)).folder))
+        images = images.within(origin.options.range)
         rows = used.rows_in(images)
 
     def report() -> None:
@@ -87,12 +88,12 @@ def recall(ranks: Ranks, wanted: ImageList, origin: Origin, same_set: bool) -> t
 
 
 def exchange(
-    ranks: Ranks, supplies: Sequence[Supply], leaders: Sequence[int], owned: np.ndarray, shape: tuple[int, int, int]
+    ranks: Ranks, supplies: Sequence[Supply], leaders: Sequence[int], owned: np.ndarray, framing: Framing
 ) -> Supply:
     """Sends images from the leaders that have them to those that do not, and returns what this rank has received."""
     is_unsent = ~np.all(owned, axis=0)
     is_needed = ~owned[leaders.index(ranks.index)] if ranks.index in leaders else np.zeros_like(is_unsent)
-    rows, count, most = np.full(len(is_unsent), -1), 0, max(1, BYTES_PER_MESSAGE // math.prod(shape))
+    rows, count, most = np.full(len(is_unsent), -1), 0, max(1, BYTES_PER_MESSAGE // framing.image_bytes)
     # On disk, as a node with an empty cache may need the whole set.
     with tempfile.TemporaryFile(dir=cache_root()) as file:
         for sender, has in zip(leaders, owned, strict=True):
@@ -103,11 +104,11 @@ def exchange(
                 if sender == ranks.index:
                     pixels = np.stack([pixels_at(place, supplies) for place in chunk])
                 else:
-                    pixels = np.empty((len(chunk), *shape), np.uint8)
+                    pixels = np.empty((len(chunk), *framing.shape), framing.dtype)
                 dist.broadcast(torch.from_numpy(pixels), sender, group=ranks.group)
                 kept = chunk[is_needed[chunk]]
                 ranks.each(partial(file.write, pixels[is_needed[chunk]].tobytes()))
                 rows[kept] = count + np.arange(len(kept))
                 count += len(kept)
         ranks.each(file.flush)
-        return Supply(mapped(file, np.uint8, (count, *shape)), rows)
+        return Supply(mapped(file, framing.dtype, (count, *framing.shape)), rows)

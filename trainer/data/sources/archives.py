@@ -12,6 +12,7 @@ import tempfile
 import threading
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -20,6 +21,7 @@ from typing import IO, Any
 from trainer.data.cache import ELSEWHERE, cache_root
 from trainer.data.entries import Skipped, reading
 from trainer.data.formats import ARCHIVE
+from trainer.data.sources.sidecars import sample_key
 from trainer.data.sources.walk import File, Tree, as_in_a_folder, folder_of, identify
 from trainer.errors import UserError
 from trainer.text import cause, printable
@@ -139,10 +141,24 @@ def tar_members(file: File) -> Iterator[File | Skipped]:
         yield found._replace(name=name) if isinstance(found, File) else Skipped(name, "a link to no file in the tar")
 
 
+def with_distinct_names(files: list[File | Skipped]) -> Iterator[File | Skipped]:
+    """From the last to the first. The last of a name keeps it, as on unpacking, and those before it are numbered.
+
+    So where WebDataset shards were joined, and a key comes twice, each image stays with its own label.
+    """
+    seen: Counter[str] = Counter()
+    for file in reversed(files):
+        seen[file[0]] += 1
+        if isinstance(file, File) and seen[file.name] > 1:
+            key = sample_key(file)
+            file = file._replace(name=f"{key}~{seen[file.name]}{file.name[len(key) :]}")
+        yield file
+
+
 def members(file: File, notes: list[str]) -> list[File | Skipped]:
     is_tar = ARCHIVE.search(file.name) and not file.name.lower().endswith(".zip")
     with reading(file.name, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile):
-        return as_in_a_folder(tar_members(file) if is_tar else zip_members(file, notes))
+        return as_in_a_folder(with_distinct_names(list(tar_members(file) if is_tar else zip_members(file, notes))))
 
 
 def unpacked(tree: Tree, archives: Collection[str]) -> Tree:

@@ -211,4 +211,4 @@ def butterflies(framing: Framing, with_labels: bool) -> Source:
             name, label = f"{species}/{index:04d}.png", species if with_labels else None
             yield Prepared(name, label, content_id(b"butterfly %d" % index), Decoded.of(pixels))
 
-    return Source(STAMP, lambda: Contents(COUNT, entries()))
+    return Source(STAMP, lambda: Contents(COUNT, entries(), [], framing))

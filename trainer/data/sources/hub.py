@@ -10,7 +10,7 @@ from itertools import starmap
 
 from trainer.config.dataset import DatasetConfig
 from trainer.data.entries import Contents, Skipped, Source
-from trainer.data.formats import SUFFIX
+from trainer.data.formats import PICTURE
 from trainer.data.image_set import ImageSet
 from trainer.data.sources.metadata import table_stamp
 from trainer.data.sources.tree import read_tree
@@ -84,8 +84,9 @@ def hub_tree(repository: str, commit: str) -> Tree:
             return api.hf_hub_download(repository, name, repo_type="dataset", revision=commit)
 
     def member(name: str, size: int) -> File | Skipped:
-        file = File(name, size, "", lambda: io.FileIO(download(name)), bool(SUFFIX.search(name)))
-        return identify(*file[:4]) if "." not in name and size < LARGEST_UNNAMED_IMAGE else file
+        file = File(name, size, "", lambda: io.FileIO(download(name)), bool(PICTURE.search(name)))
+        is_unnamed = "." not in name.rpartition("/")[2] and size < LARGEST_UNNAMED_IMAGE
+        return identify(*file[:4]) if is_unnamed else file
 
     def fetch(files: Iterable[File]) -> None:
         names = [file.name for file in files if file.name in sizes]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from trainer.config.dataset import DatasetConfig
 from trainer.data.entries import Contents, Encoded, Skipped
 from trainer.data.sources import columns, sidecars
+from trainer.data.sources.array_files import ArrayFiles
 from trainer.data.sources.layout import Layout
 from trainer.data.sources.metadata import Metadata, is_metadata, named_table, table_with_column
 from trainer.data.sources.sidecars import field_of, is_sidecar, samples, sidecars_by_image
@@ -56,7 +57,7 @@ def wanted_field(survey: Survey, options: DatasetConfig) -> str | None:
     )
 
 
-def read_files(tree: Tree, survey: Survey, options: DatasetConfig) -> Contents:
+def read_files(tree: Tree, survey: Survey, options: DatasetConfig, arrays: ArrayFiles | None = None) -> Contents:
     layout, column = Layout(survey.folders, options), options.label_column
 
     def is_read(file: File | Skipped) -> bool:
@@ -104,11 +105,17 @@ def read_files(tree: Tree, survey: Survey, options: DatasetConfig) -> Contents:
                     yield from own.unreadable
                 if not (metadata.has_labels or by_sidecars):
                     label = layout.label(folder)
-                yield Encoded(file.name, label, file.size, file.read, cells)
+                if arrays:
+                    yield from arrays.entries(file, label, cells)
+                else:
+                    yield Encoded(file.name, label, file.size, file.read, cells)
 
     def entries() -> Iterator[Encoded | Skipped]:
         for sample in samples(tree.walk()):
             yield from entries_of(sample)
         yield from metadata.unclaimed()
 
-    return Contents(layout.count, entries(), notes)
+    if not arrays:
+        return Contents(layout.count, entries(), notes)
+    count = sum(arrays.count(file) for file in tree.files() if file.is_image and is_read(file))
+    return Contents(count, entries(), [*notes, *arrays.notes.values()])

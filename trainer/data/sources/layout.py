@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from trainer.config.dataset import DatasetConfig
-from trainer.data.formats import ARCHIVE
+from trainer.data.formats import ARCHIVE, ARRAY
 from trainer.data.sources.splits import AS_CLASSES, SPLITS, find_split, kind_of, require_no_split, words
 from trainer.errors import UserError
 from trainer.text import composed, listed
@@ -28,18 +28,18 @@ class Folder:
     images: int = 0
     stems: int = 0
     """A hash of the images' names without their extensions, in any order."""
+    arrays: int = 0
     named_as_samples: int = 0
-    has_metadata: bool = False
     has_model: bool = False
 
     def add(self, name: str, is_image: bool) -> None:
         if is_image:
             self.images += 1
             self.stems += hash(name.rpartition(".")[0])
-            self.named_as_samples += bool(SAMPLE_NAME.fullmatch(name))
         else:
-            self.has_metadata |= name == "metadata.csv"
+            self.arrays += bool(ARRAY.search(name))
             self.has_model |= name in MODEL_FILES
+        self.named_as_samples += bool(SAMPLE_NAME.fullmatch(name))
 
 
 def without_archives(path: str) -> str:
@@ -77,7 +77,6 @@ class Layout:
             self.keep_to(options.folder)
         is_auto = options.layout == "auto"
         if is_auto:
-            self.leave_out_own_output()
             self.leave_out_annotations()
         has_split, passed = False, ""
         while (names := self.children()) and not self.is_mostly_loose():
@@ -121,23 +120,6 @@ class Layout:
         if outside and len(outside) == len(self.paths):
             raise UserError(f"no images lie in --dataset.folder {wanted!r}. They are in: {listed(outside, 8) or '.'}")
         self.leave_out(outside, f"outside the folder {wanted}")
-
-    def leave_out_own_output(self) -> None:
-        """Samples and exports that were written into the data. Samples that are all there is are the data."""
-        exports: list[str] = []
-        samples: list[str] = []
-        others: list[str] = []
-        for name, path in self.paths.items():
-            folder = self.folders[name]
-            is_marked = path and not is_generic(path[-1]) and (folder.has_metadata or path[-1] == "samples")
-            if path and folder.has_model and folder.images == 1:
-                exports.append(name)
-            else:
-                (samples if is_marked and folder.named_as_samples == folder.images else others).append(name)
-        self.leave_out(exports, "the picture of an exported model")
-        if samples and (any(others) or sum(self.folders[name].images for name in others) > MOST_ILLUSTRATIONS):
-            self.leave_out(samples, "a sample that Imago drew")
-            self.notes.append(f"Left out as Imago's own samples: {listed(samples, 5)}. {AS_CLASSES} reads them too")
 
     def leave_out_annotations(self) -> None:
         """`masks/` beside `images/`, or `train_masks/` beside `train/`, at any depth. `mask/` beside `hat/` stays."""

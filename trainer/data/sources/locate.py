@@ -13,8 +13,8 @@ import xxhash
 
 from trainer.config.dataset import DatasetConfig
 from trainer.data.entries import Contents, Skipped, Source, reading
-from trainer.data.formats import ARCHIVE, SHARD, TABLE, foreign_format
-from trainer.data.framing import Framing
+from trainer.data.formats import ARCHIVE, ARRAY, SHARD, TABLE, foreign_format
+from trainer.data.framing import PICTURE_CHANNELS, Framing
 from trainer.data.sources.archives import members
 from trainer.data.sources.butterflies import butterflies
 from trainer.data.sources.hub import hub_source
@@ -28,7 +28,7 @@ from trainer.text import HUB_ID, printable, without_secrets
 logger = logging.getLogger(__name__)
 DESCRIPTION = re.compile(r"(^|/)(README\.md|(state|dataset|dataset_info|dataset_dict)\.json|metadata\.\w+)$", re.I)
 HUB_URL = re.compile(rf"(?:hf://|https://(?:huggingface|hf)\.co/)datasets/({HUB_ID})/?")
-FILE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".parquet", ".csv", ".jsonl")
+FILE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".parquet", ".npy", ".npz", ".csv", ".jsonl")
 Located = tuple[str, Callable[[], Source]]
 """A title that identifies a source, and the function that looks at what it holds now."""
 PYTHON_NAME = re.compile(r"[a-z]+-[0-9a-f]{8}@python")
@@ -40,6 +40,8 @@ def locate(source: str | Located | None, framing: Framing, options: DatasetConfi
     if isinstance(source, tuple):
         return source
     if source is None:
+        if options.keeps_depth or framing.fit == "patches" or framing.channels not in PICTURE_CHANNELS:
+            raise UserError("the built-in butterflies are 8-bit pictures, drawn whole. Name other images with --data")
         return "the built-in butterflies", partial(butterflies, framing, options.labels)
     if PYTHON_NAME.fullmatch(source):
         if find := dict(OFFERS).get(source):
@@ -83,14 +85,14 @@ def file_source(path: Path, options: DatasetConfig) -> Source:
     def read() -> Contents:
         if isinstance(file, Skipped):
             raise UserError(f"cannot read {title}: {file.reason}")
-        if file.is_image or SHARD.search(path.name):
+        if file.is_image or SHARD.search(path.name) or ARRAY.search(path.name):
             return read_tree(Tree(lambda: [file], folder=path.parent), options)
         if advice := file.advice or foreign_format(path.name):
             raise UserError(f"{title} is {advice}")
         if TABLE.search(path.name):
             raise UserError(f"{title} is a table. Give the images as the data, and this as --dataset.table")
         if not (ARCHIVE.search(path.name) or zipfile.is_zipfile(path)):
-            raise UserError(f"{title} is not a folder, an image, a zip, a tar or a Parquet file")
+            raise UserError(f"{title} is not a folder, an image, an array, a zip, a tar or a Parquet file")
         notes: list[str] = []
         files = members(file, notes)
         return read_tree(Tree(lambda: files, notes), options)
@@ -105,7 +107,7 @@ def folder_source(folder: Path, options: DatasetConfig) -> Source:
     def may_be_read(name: str, is_beside_others: bool) -> bool:
         is_table = may_use_any_table and TABLE.search(name)
         describes = is_beside_others and is_sidecar(name, options.label_column)
-        return bool(is_table or describes or ARCHIVE.search(name) or SHARD.search(name) or DESCRIPTION.search(name))
+        return bool(is_table or describes) or any(kind.search(name) for kind in (ARCHIVE, ARRAY, SHARD, DESCRIPTION))
 
     for sample in samples(walk_folder(folder)):
         for file in sample:

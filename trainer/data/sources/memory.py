@@ -7,6 +7,7 @@ import os
 import random
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -20,12 +21,14 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from xxhash import xxh3_64_intdigest, xxh3_128
 
 from trainer.config.dataset import DatasetConfig
-from trainer.data.colour import DEEP_MODES
+from trainer.data.colour import DEEP_MODES, to_eight_bit
+from trainer.data.cutting import at_own_size
 from trainer.data.decode import framed, orientation_of
-from trainer.data.entries import Contents, Decoded, Prepared, Source, content_id
+from trainer.data.entries import Contents, Decoded, Encoded, Prepared, Source, content_id
 from trainer.data.formats import SUFFIX
-from trainer.data.framing import Framing
-from trainer.data.sources.arrays import Levels, as_array, as_picture, checked, is_image, require_several
+from trainer.data.framing import Depth, Framing
+from trainer.data.headers import Header, as_npy, number_type, settled
+from trainer.data.sources.arrays import Extremes, as_array, as_picture, channels_of, checked, is_image, require_several
 from trainer.data.sources.columns import class_names, label_text, require_no_table
 from trainer.data.sources.locate import OFFERS
 from trainer.data.sources.splits import require_no_split
@@ -112,20 +115,36 @@ class Rows:
         self.classes = class_names(getattr(whole, "classes", None))
         self.features = whole.features if isinstance(getattr(whole, "features", None), dict) else {}
         self.has_columns = False
-        self.levels: dict[tuple[str, bool], Levels] = {}
+        self.extremes: dict[tuple[str, bool], Extremes] = {}
+        self.depths: dict[str, dict[Depth | None, None]] = defaultdict(dict)
+        """For each column, the kinds of image in it, in the order met. None is an 8-bit PIL image."""
         self.hashes = np.empty(len(data), np.uint64)
         for index in range(len(data)):
             row = self.row(index, seed=index)
             self.hashes[index] = hash_of(row)
             for column, value in row.items():
-                if value.mode in DEEP_MODES if isinstance(value, Image.Image) else is_image(value):
-                    self.survey(column, as_array(value))
+                if is_image(value):
+                    self.survey(column, value)
         self.stamp = xxh3_128(self.hashes.tobytes() + repr([self.classes, self.features]).encode()).hexdigest()
 
-    def survey(self, column: str, array: np.ndarray) -> None:
-        if array.size and array.dtype.kind in "uif":
-            is_float = array.dtype.kind == "f"
-            self.levels.setdefault((column, is_float), Levels(is_float)).include(array)
+    def survey(self, column: str, image: Any) -> None:
+        if isinstance(image, Image.Image) and image.mode not in DEEP_MODES:
+            self.depths[column][None] = None
+        elif (array := as_array(image)).size and array.dtype.kind in "buif":
+            self.depths[column][depth := Depth(number_type(array.dtype), channels_of(image))] = None
+            if depth.number_type != "uint8":
+                is_float = array.dtype.kind == "f"
+                self.extremes.setdefault((column, is_float), Extremes(is_float)).include(array)
+
+    def headers(self, column: str, options: DatasetConfig) -> list[Header]:
+        """Floats from 0 or -1 to 1 are pictures here, since that is how transforms hand pictures over."""
+        depths = self.depths[column]
+        if None in depths:
+            return [Header(Depth("uint8", 3), True)]
+        suits = all(each.suits_a_picture for (name, _), each in self.extremes.items() if name == column)
+        usual = (1, 3, 4) if options.channels or len(depths) > 1 else (1, 3)
+        is_picture = suits and all(depth.bands in usual for depth in depths if depth)
+        return [Header(depth, is_picture, is_array=True) for depth in depths if depth]
 
     def row(self, index: int, seed: int) -> Row:
         if isinstance(self.data, np.ndarray | torch.Tensor) or type(self.data) is list:
@@ -161,13 +180,15 @@ class Rows:
             image, label, classes = table.image, table.label, table.class_names or classes
         elif options.image_column or options.label_column:
             raise UserError(f"{title} has no columns. Leave out --dataset.image-column and --dataset.label-column")
-        notes += [note for (column, _), levels in self.levels.items() if column == image for note in levels.notes()]
-        black = self.levels.get((image, True), Levels(True)).black
+        framing = settled(framing, self.headers(image, options), options)
+        if not framing.depth:
+            notes += [note for (column, _), each in self.extremes.items() if column == image for note in each.notes()]
+        black = self.extremes.get((image, True), Extremes(True)).black
         tried = enumerate(self.hashes[:ROWS_TRIED_FOR_RANDOMNESS].tolist())
         if any(hash_of(self.row(index, seed=index + 1)) != known for index, known in tried):
             notes.append("The data set has random transforms. Each image is drawn once, so they add no variety")
 
-        def entries() -> Iterator[Prepared]:
+        def entries() -> Iterator[Encoded | Prepared]:
             for index, known in enumerate(self.hashes.tolist()):
                 row, place = self.row(index, seed=index), f"image {index}"
                 if hash_of(row) != known:
@@ -176,13 +197,21 @@ class Rows:
                         "out transforms that have a random generator of their own, and do not alter the data meanwhile"
                     )
                 picture = checked(row.get(image), place)
-                if isinstance(picture, np.ndarray):
-                    picture = as_picture(picture, black)
                 name = label_text(row.get(label) if label else None, place, classes)
                 cells = table.cells(row) if table else {}
-                yield Prepared(f"{index:06d}", name, hash_of(picture), Decoded.of(*framed(picture, framing)), cells)
+                if framing.depth:
+                    values = picture if isinstance(picture, np.ndarray) else to_eight_bit(picture).convert("RGB")
+                else:
+                    picture = as_picture(picture, black) if isinstance(picture, np.ndarray) else picture
+                    if framing.fit != "patches":
+                        decoded = Decoded.of(*framed(picture, framing))
+                        yield Prepared(f"{index:06d}", name, hash_of(picture), decoded, cells)
+                        continue
+                    values = at_own_size(picture, framing)[0]
+                content = as_npy(np.asarray(values))
+                yield Encoded(f"{index:06d}", name, len(content), partial(bytes, content), cells)
 
-        return Contents(len(self.hashes), entries(), notes)
+        return Contents(len(self.hashes), entries(), notes, framing)
 
 
 class HuggingFace:

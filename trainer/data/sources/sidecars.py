@@ -77,5 +77,8 @@ def describe(sidecars: list[File], options: DatasetConfig) -> Described:
         names = [
             name for name in columns.named(fields, columns.LABEL_NAMES) if not isinstance(fields[name], list | dict)
         ]
-        label = columns.label_text(fields[names[0]], "") if names else None
+        own_files = [name for name in names if any(file.name.lower().endswith(f".{name}") for file in sidecars)]
+        place = printable(sidecars[-1].name) if sidecars else ""
+        if name := columns.choose_column(place, fields, None, own_files or names, columns.LABEL_FLAG):
+            label = columns.label_text(fields[name], place)
     return Described(label, columns.kept_cells(fields), unreadable)

@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 
 from trainer.config.dataset import DatasetConfig
-from trainer.data.formats import ARCHIVE, SHARD, TABLE
-from trainer.data.sources.layout import Folder
+from trainer.data.formats import ARCHIVE, ARRAY, SHARD, TABLE
+from trainer.data.sources.layout import Folder, is_in_folder
 from trainer.data.sources.sidecars import field_of, is_sidecar, samples
 from trainer.data.sources.table_files import METADATA
 from trainer.data.sources.walk import File, Tree, folder_of
 
+FEW_ARRAYS = 16  # more are one for each image
 MOST_TABLES = 1000  # more are annotations, one for each image
 
 
@@ -17,6 +18,8 @@ class Survey:
         self.folders: dict[str, Folder] = defaultdict(Folder)
         self.archives: list[File] = []
         self.shards: list[File] = []
+        self.arrays: list[File] = []
+        """The first few."""
         self.tables: list[File] = []
         self.card: File | None = None
         self.has_sidecars = False
@@ -39,10 +42,19 @@ class Survey:
                 else:
                     self.add(file)
         self.images = sum(folder.images for folder in self.folders.values())
+        self.loose = sum(
+            folder.images
+            for name, folder in self.folders.items()
+            if not options.folder or is_in_folder(name, options.folder)
+        )
+        """The images that speak against archives, shards or arrays being the data."""
 
     def add(self, file: File) -> None:
         if ARCHIVE.search(file.name):
             self.archives.append(file)
+        elif ARRAY.search(file.name):
+            if len(self.arrays) <= FEW_ARRAYS:
+                self.arrays.append(file)
         elif SHARD.search(file.name) and "/cache-" not in f"/{file.name}":  # what `datasets` leaves after a map
             self.shards.append(file)
         elif file.name.endswith("README.md") and not (self.card and len(self.card.name) <= len(file.name)):

@@ -1,24 +1,28 @@
 """The one reader of a tree of files, so that a folder, its zip, its tar and its Hub repository give the same."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from trainer.config.dataset import DatasetConfig
 from trainer.data.entries import Contents, Skipped
-from trainer.data.formats import ARCHIVE, SHARD
+from trainer.data.formats import ARCHIVE, ARRAY, SHARD
 from trainer.data.sources.archives import unpacked
+from trainer.data.sources.array_files import ArrayFiles, with_columns
 from trainer.data.sources.card import declared
 from trainer.data.sources.image_files import read_files
 from trainer.data.sources.layout import MOST_ILLUSTRATIONS, is_in_folder
+from trainer.data.sources.own_output import without_own_output
 from trainer.data.sources.splits import find_split, require_no_split
-from trainer.data.sources.survey import Survey
+from trainer.data.sources.survey import FEW_ARRAYS, Survey
+from trainer.data.sources.table_files import METADATA
 from trainer.data.sources.walk import File, Tree
 from trainer.errors import UserError
 
 MOST_NESTING = 3
-LOOSE = "a loose image beside the shards"
+LOOSE = "a loose image beside the shards or arrays"
 
 
 def read_tree(tree: Tree, options: DatasetConfig) -> Contents:
@@ -42,7 +46,7 @@ def read_tree(tree: Tree, options: DatasetConfig) -> Contents:
 
 
 def holds_images(file: File) -> bool:
-    return file.is_image or bool(ARCHIVE.search(file.name) or SHARD.search(file.name))
+    return file.is_image or bool(ARCHIVE.search(file.name) or SHARD.search(file.name) or ARRAY.search(file.name))
 
 
 def with_split_chosen(options: DatasetConfig) -> DatasetConfig:
@@ -50,8 +54,10 @@ def with_split_chosen(options: DatasetConfig) -> DatasetConfig:
 
 
 def read_surveyed(tree: Tree, survey: Survey, options: DatasetConfig, features: dict[str, Any], depth: int) -> Contents:
-    """Shards and archives are the data unless there are images beside them, more than would illustrate a README."""
-    if survey.images <= MOST_ILLUSTRATIONS and survey.shards and not options.table:
+    """Shards, arrays and archives are the data, unless more images lie beside them than a README would show."""
+    if options.layout == "auto" and (rest := without_own_output(tree, survey, options)) is not tree:
+        tree, survey = rest, Survey(rest, options)
+    if survey.loose <= MOST_ILLUSTRATIONS and survey.shards and not options.table:
         from trainer.data.sources.tables import read_shards
 
         tree, shards, options = chosen(tree, survey.shards, options)
@@ -62,16 +68,44 @@ def read_surveyed(tree: Tree, survey: Survey, options: DatasetConfig, features: 
             contents.entries, (file if isinstance(file, Skipped) else file.unused() for file in others)
         )
         return contents
-    if survey.images <= MOST_ILLUSTRATIONS and survey.archives and depth:
+    if survey.loose <= MOST_ILLUSTRATIONS and survey.arrays:
+        contents = read_arrays(replace(tree, notes=[]), survey.arrays, options)
+        if contents.count > survey.loose or not (survey.images or survey.archives):
+            return contents
+    if survey.loose <= MOST_ILLUSTRATIONS and survey.archives and depth:
         inner, archives, inner_options = chosen(replace(tree, notes=[]), survey.archives, options)
         inner = unpacked(inner, {archive.name for archive in archives})
         found = Survey(inner, options)
         is_numbered = all(re.search(r"(^|\D)0\d*\.tar", archive.name) for archive in archives)
         # An archive beside a few photos is their backup, unless it holds more.
-        if found.images > survey.images or is_numbered or not survey.images:
+        if found.images > survey.loose or is_numbered or not survey.images:
             tree.notes.extend(inner.notes)
-            return read_surveyed(inner, found, inner_options, features, depth - 1)
+            return read_surveyed(replace(inner, notes=tree.notes), found, inner_options, features, depth - 1)
     return read_files(tree, survey, options)
+
+
+def read_arrays(tree: Tree, files: list[File], options: DatasetConfig) -> Contents:
+    """The array files take the place of the images, so that layouts and tables apply to them too."""
+    beside: list[File] = []
+    if len(files) <= FEW_ARRAYS:
+        tree, files, options = chosen(tree, files, options)
+        files, beside = with_columns(files, options)
+    columns = {file.name for file in beside}
+
+    def walk() -> Iterator[File | Skipped]:
+        for file in tree.without(lambda file: LOOSE if file.is_image else None).walk():
+            if file[0] not in columns:
+                yield file._replace(is_image=True) if isinstance(file, File) and ARRAY.search(file.name) else file
+
+    survey = Survey(as_images := replace(tree, walk=walk), options)
+    inner, without_columns = options, {"image_column": None, "label_column": None}
+    if options.table or any(METADATA.search(table.name) for table in survey.tables):
+        inner = options.model_copy(update=without_columns)
+    elif beside or files[0].name.lower().endswith(".npz"):
+        options = options.model_copy(update=without_columns | ({"split": None} if len(files) == 1 else {}))
+    contents = read_files(as_images, survey, options, ArrayFiles(inner, len(files) == 1, beside))
+    contents.notes[:0] = tree.notes
+    return contents
 
 
 def chosen(tree: Tree, shards: list[File], options: DatasetConfig) -> tuple[Tree, list[File], DatasetConfig]:

@@ -13,7 +13,17 @@ from typing import IO, NamedTuple
 
 from trainer.data.cache import sets_folder
 from trainer.data.entries import Skipped
-from trainer.data.formats import ARCHIVE, SHARD, SIGNATURE, SIGNATURE_BYTES, SUFFIX, TABLE, foreign_format
+from trainer.data.formats import (
+    ARCHIVE,
+    ARRAY,
+    PICTURE,
+    SHARD,
+    SIGNATURE,
+    SIGNATURE_BYTES,
+    SUFFIX,
+    TABLE,
+    foreign_format,
+)
 from trainer.errors import UserError
 from trainer.text import cause
 
@@ -39,8 +49,10 @@ class File(NamedTuple):
     def unused(self) -> Skipped:
         if advice := self.advice or foreign_format(self.name):
             return Skipped(self.name, advice)
-        if ARCHIVE.search(self.name) or SHARD.search(self.name):
-            return Skipped(self.name, "an archive or table beside the images, which is read when given as the data")
+        if ARCHIVE.search(self.name) or SHARD.search(self.name) or ARRAY.search(self.name):
+            return Skipped(
+                self.name, "an archive, array or table beside the images, which is read when given as the data"
+            )
         if TABLE.search(self.name):
             return Skipped(self.name, "not an image; if it is a table of labels, name it with --dataset.table")
         return Skipped(self.name, "not an image in a known format")
@@ -73,7 +85,7 @@ class Tree:
 def identify(name: str, size: int, stamp: str, opener: Callable[[], IO[bytes]]) -> File | Skipped:
     """An image is a file that is named like one, or that starts like one."""
     if SUFFIX.search(name):
-        return File(name, size, stamp, opener)
+        return File(name, size, stamp, opener, bool(PICTURE.search(name)))
     try:
         with opener() as stream:
             start = stream.read(SIGNATURE_BYTES)

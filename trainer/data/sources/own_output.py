@@ -1,0 +1,43 @@
+"""Samples and exports that were written into the data, and are no part of it."""
+
+import re
+from contextlib import suppress
+
+from trainer.config.dataset import DatasetConfig
+from trainer.data.sources.layout import is_in_folder
+from trainer.data.sources.splits import AS_CLASSES, kind_of
+from trainer.data.sources.survey import Survey
+from trainer.data.sources.walk import File, Tree, folder_of
+from trainer.text import listed
+
+SAMPLE_TABLE = re.compile(rb"file_name,(label,)?seed,index\b")
+
+
+def is_sample_table(file: File) -> bool:
+    with suppress(OSError), file.open() as stream:
+        return bool(SAMPLE_TABLE.match(stream.read(64)))
+    return False
+
+
+def without_own_output(tree: Tree, survey: Survey, options: DatasetConfig) -> Tree:
+    """The same tree if there is none. Samples that are all there is are the data."""
+    tables = {folder_of(file.name): file for file in survey.tables if file.name.endswith("/metadata.csv")}
+
+    def holds_samples(path: str) -> bool:
+        folder, name = survey.folders[path], path.rstrip("/").rpartition("/")[2]
+        if 2 * folder.named_as_samples <= folder.images + folder.arrays or kind_of(name):
+            return False
+        return is_sample_table(tables[path]) if path in tables else name == "samples"  # as release 0.1.0 wrote them
+
+    def is_wanted(path: str) -> bool:
+        return not options.folder or is_in_folder(path, options.folder)
+
+    paths = {path for path, folder in survey.folders.items() if (folder.images or folder.arrays) and is_wanted(path)}
+    exports = {path for path in paths if path and survey.folders[path].has_model and survey.folders[path].images == 1}
+    samples = sorted(filter(holds_samples, paths - exports))
+    reasons = dict.fromkeys(exports, "part of an exported model")
+    has_others = paths - {*exports, *samples} or any(is_wanted(file.name) for file in survey.archives + survey.shards)
+    if samples and has_others:
+        reasons |= dict.fromkeys(samples, "a sample that Imago drew")
+        tree.notes.append(f"Left out as Imago's own samples: {listed(samples, 5)}. {AS_CLASSES} reads them too")
+    return tree.without(lambda file: reasons.get(folder_of(file.name))) if reasons else tree
