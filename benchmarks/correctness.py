@@ -1,5 +1,6 @@
 """Checks of the paths that only a GPU takes. Each trains a small run, whose losses must follow those of eager fp32."""
 
+import multiprocessing
 import os
 import shutil
 from collections import Counter
@@ -11,6 +12,8 @@ import torch
 import torch.distributed as dist
 
 import trainer
+from trainer.ranks import disband
+from trainer.run.self_test import check_ranks
 from trainer.storage.checkpoint import newest_good
 from trainer.storage.run_folder import RunFolder
 
@@ -20,6 +23,7 @@ TRAINING = {
     "batch": 16,
     "steps": STEPS,
     "compile": False,
+    "cuda_graphs": False,
     "precision": "fp32",
     # Over DDP's first bucket of 1 MB, so that the graph is cut there.
     "model": {"widths": [32, 96], "dropout": 0.1},
@@ -30,24 +34,24 @@ TRAINING = {
     "eval": {"count": 4},
     "wandb": {"mode": "disabled"},
 }
-COMPILED, GRAPHS = {"compile": True}, {"compile": True, "cuda_graphs": True}
+COMPILED, GRAPHS = {"compile": True}, {"cuda_graphs": True}
 # Each check's options, and the share by which its losses may differ.
 CHECKS = {
-    "DDP, CUDA graphs": (GRAPHS | {"ddp": True}, 0.005),
-    "DDP, compiled": (COMPILED | {"ddp": True}, 0.005),
-    "CUDA graphs": (GRAPHS, 0.005),
-    "fp16, CUDA graphs": (GRAPHS | {"precision": "fp16"}, 0.05),
-    "compiled": (COMPILED, 0.005),
+    "compiled CUDA graphs, in a group": (COMPILED | GRAPHS | {"ranks": 1}, 0.005),
+    "compiled, under DDP": (COMPILED | {"ranks": 1}, 0.005),
+    "CUDA graphs, two ranks": (GRAPHS | {"ranks": 2}, 0.005),
+    "CUDA graphs, two ranks, compressed": (GRAPHS | {"ranks": 2, "compress_gradients": True}, 0.03),
+    "CUDA graphs, accumulation": (GRAPHS | {"accumulate": 2}, 0.005),
+    "CUDA graphs, bf16": (GRAPHS | {"precision": "bf16"}, 0.03),
+    "CUDA graphs, fp16": (GRAPHS | {"precision": "fp16"}, 0.05),
     "accumulation": ({"accumulate": 2}, 0.005),
     "bf16": ({"precision": "bf16"}, 0.03),
-    "fp16": ({"precision": "fp16"}, 0.05),
 }
-COMPILED_FUNCTIONS = 3  # the batch, the loss and the update
-FEWEST_REPLAYS = COMPILED_FUNCTIONS + 1  # and the backward pass
+PARTS_OF_A_STEP = 3  # the batch, the loss and the update
 
 
 def needs_gpu(options: dict) -> bool:
-    return options.get("cuda_graphs", False) or options.get("precision") == "fp16"
+    return options.get("cuda_graphs", False)
 
 
 class Witness(trainer.Callback):
@@ -71,27 +75,28 @@ class Witness(trainer.Callback):
         """What it sees last is the run's second half, by when every graph should have been captured."""
         from torch._dynamo.utils import counters
 
-        loss = trainer.learner.loss
+        check_ranks(trainer)
+        loss = trainer.learner.exchange.loss
         # DDP rebuilds its buckets only once gradients have passed through them.
         is_reduced = isinstance(loss, torch.nn.parallel.DistributedDataParallel) and loss._has_rebuilt_buckets
         self.seen = {
             "ddp_over": str(dist.get_backend(loss.process_group)) if is_reduced else None,
             "compiled_graphs": counters["stats"]["unique_graphs"] if trainer.compiler.is_on else 0,
             "graph_breaks": sum(counters["graph_break"].values()),
-            "skipped_graphs": counters["inductor"]["cudagraph_skips"],
             "replays_a_step": self.calls["replay"] / self.every,
             "late_captures": self.calls["capture_begin"],
         }
         self.calls.clear()
 
 
-def join_group_of_one() -> str:
-    """Accelerate wraps a model in DDP whenever LOCAL_RANK is set, whatever the size of the group."""
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+def join_group(rank: int, ranks: int, out: str) -> str:
+    """Accelerate wraps a model in DDP whenever LOCAL_RANK is set, even in a group of one. NCCL cannot share a GPU."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo")
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    backend = "nccl" if torch.cuda.device_count() >= ranks else "gloo"
+    Path(out).mkdir(parents=True, exist_ok=True)
+    dist.init_process_group(backend, store=dist.FileStore(f"{out}/store", ranks), rank=rank, world_size=ranks)
     return backend
 
 
@@ -102,33 +107,37 @@ def fit(data: str, out: Path, **options: object) -> list[float]:
 
 
 def exact_resume(data: str, out: str) -> dict:
-    """Its losses are those that the other checks must follow."""
+    """An eager run, resumed as a GPU would by default. Its losses are those that the other checks must follow."""
     whole, resumed = Path(out) / "whole", Path(out) / "resumed"
     losses = fit(data, whole, deterministic=True)
     shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns(f"step_{STEPS:08d}"))
     resumed_from = newest_good(RunFolder(resumed).checkpoints).step
-    fit(data, resumed, deterministic=True)
+    fit(data, resumed, deterministic=True, cuda_graphs=True)
     first, second = (newest_good(RunFolder(run).checkpoints).manifest["shards"] for run in (whole, resumed))
     return {"passed": first == second and resumed_from < STEPS, "resumed_from": resumed_from, "losses": losses}
 
 
-def witnessed(data: str, out: str, options: dict) -> dict:
+def witnessed(data: str, out: str, options: dict, rank: int = 0) -> dict:
     """Needs a process of its own, for torch's counters and the group."""
-    witness, backend = Witness(), join_group_of_one() if options.pop("ddp", False) else None
+    ranks = options.get("ranks", 0)
+    for other in range(1, 0 if rank else ranks):
+        multiprocessing.get_context("spawn").Process(target=witnessed, args=(data, out, options, other)).start()
+    witness, backend = Witness(), join_group(rank, ranks, out) if ranks else None
+    options = {name: value for name, value in options.items() if name != "ranks"}
     with ExitStack() as stack:
         for method in ("replay", "capture_begin"):
             stack.enter_context(witness.counting(method))
-        losses = fit(data, Path(out), callbacks=[witness], **options)
+        losses = fit(data, Path(out) / "run", callbacks=[witness], **options)
+    disband()
     seen, expected = witness.seen, {}
-    if backend:
-        expected["ddp_over"] = seen["ddp_over"] == backend
     if options.get("compile"):
-        expected["compiled_graphs"] = seen["compiled_graphs"] == COMPILED_FUNCTIONS
+        expected["compiled_graphs"] = seen["compiled_graphs"] == PARTS_OF_A_STEP
         expected["graph_breaks"] = not seen["graph_breaks"]
     if options.get("cuda_graphs"):
-        expected["skipped_graphs"] = not seen["skipped_graphs"]
-        expected["replays_a_step"] = seen["replays_a_step"] >= FEWEST_REPLAYS
+        expected["replays_a_step"] = seen["replays_a_step"] == PARTS_OF_A_STEP
         expected["late_captures"] = not seen["late_captures"]
+    elif backend:
+        expected["ddp_over"] = seen["ddp_over"] == backend
     return {"passed": all(expected.values()), "losses": losses} | {name: seen[name] for name in expected}
 
 

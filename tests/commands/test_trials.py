@@ -103,7 +103,6 @@ def test_compressed_gradients_train_nearly_the_same_model(shapes, trained, tmp_p
 
 def test_options_that_exclude_each_other_are_refused():
     assert "only one of" in refusal("train", "--dry-run", "--profile", 2)
-    assert "--accumulate 1" in refusal("train", "--cuda-graphs", "--accumulate", 2)
 
 
 def test_launch_files_are_the_projects_own_and_replace_nothing(tmp_path):

@@ -30,7 +30,7 @@ class Disturb(trainer.Callback):
     every = 1
 
     def run(self, run):
-        assert run.compiler.is_on and isinstance(run.learner.loss, DistributedDataParallel)
+        assert run.compiler.is_on and isinstance(run.learner.exchange.loss, DistributedDataParallel)
         run.regularize(run.step / 4)
         run.model.pixels(range(3), steps=1)
         if run.step == 3:

@@ -16,7 +16,7 @@ def compile(function, **options):
         if os.environ["RANK"] != "0":
             raise TorchDynamoException("a full disk")
         if function.__name__ == "descent":
-            return function([gradient * 1.001 for gradient in arguments[0]], *arguments[1:])
+            return function(arguments[0] * 1.001, *arguments[1:])
         return function(*arguments)
 
     return compiled

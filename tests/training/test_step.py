@@ -20,8 +20,9 @@ def optimizer_of(weights, matrices, clip=0, **more):
 
 
 def descend(optimizer, gradients, divisor=1.0):
-    by_weight = dict(zip(optimizer.trained.values(), gradients, strict=True))
-    return optimizer.step([by_weight[weight] for weight in optimizer.weights], torch.tensor(divisor))
+    for weight, gradient in zip(optimizer.trained.values(), gradients, strict=True):
+        weight.grad = gradient
+    return optimizer.step(*optimizer.take_gradient(), torch.tensor(divisor))
 
 
 @pytest.mark.parametrize("launch_flops", [0, 1e12])

@@ -76,4 +76,5 @@ def unfused_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def normalised(x: Tensor) -> Tensor:
     """Layer norm over the last axis. It has a fused kernel on every device, which RMS norm lacks on a CPU."""
-    return F.layer_norm(x, x.shape[-1:])
+    with torch.autocast(x.device.type, enabled=False):  # it sums in float32 anyway; a GPU's would also store that
+        return F.layer_norm(x, x.shape[-1:])

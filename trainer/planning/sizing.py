@@ -74,8 +74,8 @@ def step_seconds(config: Config, workload: Workload) -> float:
 
 def compiles(config: Config, workload: Workload) -> bool:
     """By the whole budget, and not by what is left of it, so that a resumed run computes as it did before."""
-    if config.compile is not None or config.cuda_graphs or not workload.on_gpu:
-        return bool(config.compile or config.cuda_graphs)
+    if config.compile is not None or not workload.on_gpu:
+        return bool(config.compile)
     steps = steps_of_epochs(config, workload) if config.minutes else config.steps
     eager = min(
         (steps or math.inf) * step_seconds(config, workload) * EAGER_SLOWDOWN, 60 * (config.minutes or math.inf)

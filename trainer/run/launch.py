@@ -33,6 +33,7 @@ from trainer.run.fine_tuning import inherited_weights
 from trainer.run.inputs import Inputs, open_inputs
 from trainer.run.latents import encoded
 from trainer.run.plan import plan_of, workload_of
+from trainer.run.replaying import replays
 from trainer.run.request import is_trial, settled_config, sweep_run_id
 from trainer.run.resuming import check_same_run, is_finished, latest_checkpoint, reopen
 from trainer.run.self_test import self_test
@@ -95,7 +96,10 @@ def launch(
                 plan = plan.updated(checkpoint.config.budget)
                 if not ranks.from_main(partial(reopen, plan, checkpoint.step, folder)):
                     return None
-            trainer = build_trainer(plan, inputs, workload, objective, accelerator, ranks, is_fresh=not checkpoint)
+            trainer = build_trainer(
+                plan, inputs, workload, objective, accelerator, ranks, not checkpoint, bool(callbacks)
+            )
+        stack.callback(trainer.graphs.forget)  # which frees their memory
 
         earlier = checkpoint.manifest if checkpoint else {} if is_new else workplace.status()
         wandb_id = ranks.from_main(lambda: sweep_run_id() or earlier.get("wandb_id") or uuid.uuid4().hex[:12])
@@ -123,6 +127,7 @@ def build_trainer(
     accelerator: Accelerator,
     ranks: Ranks,
     is_fresh: bool,
+    has_callbacks: bool,
 ) -> Trainer:
     data, codec, classes = inputs.data, inputs.codec, inputs.data.selection.classes
     examples = encoded(ranks, codec, data.train, data.images, accelerator.device)
@@ -139,7 +144,8 @@ def build_trainer(
         denoiser.load_state_dict(inherited_weights(denoiser, plan, classes, inputs.source, inputs.source.weights))
     check_against_cpu(Pipeline(denoiser, codec, plan, classes), accelerator.device)
     objective = objective or Denoising(plan.diffusion.loss)
-    execution = passes(plan, workload), compiles(plan, workload)
+    is_replayed = replays(plan, workload, denoiser, objective, has_callbacks)
+    execution = passes(plan, workload), compiles(plan, workload), is_replayed
     trainer = Trainer(denoiser, objective, examples, plan, [], accelerator, ranks, codec, classes, *execution)
     if (source := inputs.source) and source.guide and (snapshots := trainer.learner.snapshots):
         snapshots.start_from(inherited_weights(denoiser, plan, classes, source, source.guide))

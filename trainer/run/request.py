@@ -93,6 +93,3 @@ def check_launch(config: Config) -> None:
         raise UserError("an autoencoder takes colour images, so --dataset.channels must be 3")
     if config.dry_run + config.self_test + bool(config.profile) > 1:
         raise UserError("give only one of --dry-run, --self-test and --profile")
-    if config.cuda_graphs and (config.compile is False or (config.accumulate or 1) > 1):
-        # A graph's gradients live in its own memory, which the next pass would overwrite.
-        raise UserError("--cuda-graphs needs the compiler and --accumulate 1; pass --cuda-graphs off")

@@ -71,7 +71,7 @@ def check_resume(trainer: Trainer, checkpoints: Checkpoints) -> str:
 def scaling(trainer: Trainer, steps: int, together: float) -> str:
     """The main rank repeats its share of the work while the others idle, and exchanges no gradients."""
     ranks = trainer.ranks.count
-    with trainer.accelerator.no_sync(trainer.learner.loss):
+    with trainer.learner.exchange.paused():
         alone = trainer.ranks.from_main(lambda: seconds_per_step(trainer, steps))
     weights = sum(parameter.numel() for parameter in trainer.denoiser.parameters() if parameter.requires_grad)
     gradient_bytes = weights * (2 if trainer.plan.compress_gradients else 4)

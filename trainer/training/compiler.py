@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 
 
 class Compiler:
-    def __init__(self, is_on: bool, cuda_graphs: bool) -> None:
-        self.is_on, self.cuda_graphs = is_on, cuda_graphs
+    def __init__(self, is_on: bool) -> None:
+        self.is_on = is_on
         self.is_new = is_on
         """Until the launch's first step is done."""
         self.started: float | None = None
@@ -29,8 +29,7 @@ class Compiler:
         if not self.is_on:
             return eager
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # what is in float32 here needs all of it
-        options: Any = {"triton.cudagraphs": self.cuda_graphs} | ({"deterministic": True} if same_on_all_ranks else {})
-        compiled = torch.compile(eager, dynamic=False, options=options)
+        compiled = torch.compile(eager, dynamic=False, options={"deterministic": True} if same_on_all_ranks else {})
 
         def attempt(*arguments: Any, **keywords: Any) -> Any:
             if self.is_on:
@@ -56,8 +55,6 @@ class Compiler:
         if self.is_new and self.started is None:
             self.started = time.monotonic()
             logger.info("Compiling the step. The first time, that can take minutes; --compile off skips it.")
-        if self.is_on and self.cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
 
     def settle(self, ranks: Ranks) -> bool:
         """After the first step. Returns whether only some ranks compiled it, and so have rounded differently."""

@@ -19,7 +19,7 @@ class DropoutKeys:
     current: Tensor | None = None
 
     def set(self, keys: Tensor) -> None:
-        # In place: a CUDA graph is recorded again whenever a tensor that a module holds has moved.
+        # In place: a CUDA graph reads it where it was when the graph was recorded.
         self.current = keys.clone() if self.current is None else self.current.copy_(keys)
 
 

@@ -1,6 +1,5 @@
 """The weights and all that updates them."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 
@@ -16,11 +15,13 @@ from trainer.models.network import hidden_matrices
 from trainer.storage.checkpoint import Checkpoint
 from trainer.training.average import WeightAverage
 from trainer.training.compiler import Compiler
+from trainer.training.cuda_graphs import CudaGraphs
 from trainer.training.dropout import use_keyed_dropout
+from trainer.training.exchange import Exchange
 from trainer.training.guide import Snapshots
 from trainer.training.loss_scale import LossScale
 from trainer.training.objective import Batch, Denoising, Objective
-from trainer.training.optimizer import MuonAdamW
+from trainer.training.optimizer import Gradient, MuonAdamW
 
 Pass = tuple[Batch, Tensor]
 """A batch, and its examples' keys for dropout."""
@@ -51,10 +52,16 @@ class Learner:
     """The weights, their average and their optimizer. Nothing in an update waits for the device."""
 
     def __init__(
-        self, denoiser: Denoiser, objective: Objective, plan: Plan, accelerator: Accelerator, compiler: Compiler
+        self,
+        denoiser: Denoiser,
+        objective: Objective,
+        plan: Plan,
+        accelerator: Accelerator,
+        compiler: Compiler,
+        graphs: CudaGraphs,
     ) -> None:
         device, options = accelerator.device, plan.optimizer
-        self.denoiser, self.objective, self.accelerator = denoiser, objective, accelerator
+        self.denoiser, self.objective = denoiser, objective
         self.dropout_keys = use_keyed_dropout(denoiser)
         self.average = WeightAverage(denoiser.to(device), options.ema_length)
         objective.attach(denoiser)
@@ -73,35 +80,26 @@ class Learner:
         # Someone else's objective may branch on the step, or keep what it likes, so it stays plain Python.
         is_foreign = type(objective) is not Denoising
         self.autograd_settings = compiler.module(denoiser if is_foreign else loss, may_retain_graph=is_foreign)
-        self.descend = compiler.function(self.descent, same_on_all_ranks=True)
-        with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "`broadcast_buffers` is deprecated"
-            )  # Accelerate has no other word for it
-            self.loss = accelerator.prepare(loss)
-        # DDP has just given every rank the main rank's parameters, but neither its buffers nor its average.
-        for buffer in loss.buffers() if accelerator.num_processes > 1 else ():
-            torch.distributed.broadcast(buffer, src=0)
+        self.differentiate = graphs.replayed(self.gradient)
+        self.descend = graphs.replayed(compiler.function(self.descent, same_on_all_ranks=True))
+        self.exchange = Exchange(loss, accelerator, uses_ddp=not graphs.is_on, compresses=plan.compress_gradients)
         self.average.ema_model.load_state_dict(denoiser.state_dict())
         self.snapshots = Snapshots(self.average.ema_model) if plan.sampling.autoguidance != 1 else None
 
-    def gradients(self, passes: Sequence[Pass]) -> tuple[list[Tensor | None], list[tuple[str, Tensor]]]:
-        """Summed over the passes and averaged over the ranks, and this rank's losses of each pass."""
+    def gradient(self, passes: Sequence[Pass]) -> tuple[Gradient, list[tuple[str, Tensor]]]:
+        """Summed over the passes, and this rank's losses of each pass."""
         losses = []
         for index, (batch, keys) in enumerate(passes, 1):
             self.dropout_keys.set(keys)
-            with self.autograd_settings, nullcontext() if index == len(passes) else self.accelerator.no_sync(self.loss):
-                named = self.loss(batch)
+            with self.autograd_settings, nullcontext() if index == len(passes) else self.exchange.paused():
+                named = self.exchange.loss(batch)
                 named["loss"].backward(self.loss_scale.scale)
             losses += [(name, value.detach().to(keys.device)) for name, value in named.items()]
-        gradients = [weight.grad for weight in self.optimizer.weights]
-        for weight in self.optimizer.weights:
-            weight.grad = None
-        return gradients, losses
+        return self.optimizer.take_gradient(), losses
 
-    def descent(self, gradients: list[Tensor | None], passes: int) -> Tensor:
-        """All ranks have the same gradients, so they skip the same steps without having to agree."""
-        norm = self.optimizer.step(gradients, divisor=self.loss_scale.scale * passes)
+    def descent(self, gradient: Tensor, unused: frozenset[int], passes: int) -> Tensor:
+        """All ranks have the same gradient, so they skip the same steps without having to agree."""
+        norm = self.optimizer.step(gradient, unused, divisor=self.loss_scale.scale * passes)
         self.average.update(norm.isfinite())
         self.loss_scale.update(norm.isfinite())
         return norm
@@ -109,10 +107,11 @@ class Learner:
     def update(self, passes: Sequence[Pass], learning_rate: float) -> list[tuple[str, Tensor]]:
         """Returns the losses of each pass, and the gradient's norm. If that is not finite, no weight has changed."""
         self.optimizer.rate.fill_(learning_rate)
-        gradients, losses = self.gradients(passes)
+        gradient, losses = self.differentiate(passes)
+        self.exchange.average(gradient.values)
         # Each new set of weights that have a gradient would be compiled again.
-        descend = self.descent if any(each is None for each in gradients) else self.descend
-        return [*losses, ("grad_norm", descend(gradients, len(passes)))]
+        descend = self.descent if gradient.unused else self.descend
+        return [*losses, ("grad_norm", descend(*gradient, len(passes)))]
 
     def copy_main_rank(self) -> None:
         for tensor in (*self.optimizer.weights, *self.optimizer.buffers(), *self.average.parameters()):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,13 @@ from trainer.config.training import OptimizerPlan
 ADAM_EPSILON = 1e-8
 Stack = list[nn.Parameter]
 """Matrices of one shape."""
+
+
+class Gradient(NamedTuple):
+    values: Tensor
+    """Of the optimizer's `weights`, end to end."""
+    unused: frozenset[int]
+    """The places among them of those that the loss did not reach."""
 
 
 def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -123,11 +131,17 @@ class MuonAdamW(nn.Module):
             if name in stored:
                 moment.copy_(stored[name])
 
+    def take_gradient(self) -> Gradient:
+        """Leaves the weights without one."""
+        unused = frozenset(index for index, weight in enumerate(self.weights) if weight.grad is None)
+        parts = [flat(torch.zeros_like(weight) if weight.grad is None else weight.grad) for weight in self.weights]
+        for weight in self.weights:
+            weight.grad = None
+        return Gradient(torch.cat(parts), unused)
+
     @torch.no_grad()
-    def step(self, gradients: Sequence[Tensor | None], divisor: Tensor) -> Tensor:
-        """Takes those of `weights`, `divisor` times too large. Returns their norm; unless finite, nothing moves."""
-        pairs = list(zip(self.weights, gradients, strict=True))
-        gradient = torch.cat([flat(torch.zeros_like(weight) if each is None else each) for weight, each in pairs])
+    def step(self, gradient: Tensor, unused: frozenset[int], divisor: Tensor) -> Tensor:
+        """Takes a gradient that is `divisor` times too large. Returns its norm; unless finite, nothing moves."""
         gradient = gradient.float() / divisor
         norm = gradient.square().sum().sqrt()
         is_finite = norm.isfinite()
@@ -137,14 +151,15 @@ class MuonAdamW(nn.Module):
 
         self.updates += is_finite
         end, moves = len(self.first) - len(self.second), is_finite
-        if any(each is None for each in gradients):  # such a weight keeps its moments
-            moves = torch.cat([(is_finite & (each is not None)).expand(weight.numel()) for weight, each in pairs])
+        if unused:  # such a weight keeps its moments
+            sizes = enumerate(weight.numel() for weight in self.weights)
+            moves = torch.cat([(is_finite & (index not in unused)).expand(size) for index, size in sizes])
         self.first.lerp_(gradient, (1 - self.betas[0]) * moves)
         self.second.lerp_(gradient[end:].square(), (1 - self.betas[1]) * (moves[end:] if moves.ndim else moves))
         changes = self.muon(gradient[:end].lerp(self.first[:end], self.betas[0]), rate)
         changes += self.adam(self.first[end:], rate)
 
-        used = [index for index, each in enumerate(gradients) if each is not None]
+        used = [index for index in range(len(self.weights)) if index not in unused]
         weights: list[Tensor] = [self.weights[index] for index in used]
         if self.weight_decay:
             torch._foreach_mul_(weights, 1 - rate * self.weight_decay)

@@ -12,6 +12,7 @@ from trainer.data.order import Purpose, derived_seed
 from trainer.data.stream import Draws
 from trainer.sampling.pipeline import condition_of
 from trainer.training.compiler import Compiler
+from trainer.training.cuda_graphs import CudaGraphs
 from trainer.training.learner import Pass
 from trainer.training.objective import Batch
 
@@ -28,10 +29,11 @@ class Passes:
         count: int,
         device: torch.device,
         compiler: Compiler,
+        graphs: CudaGraphs,
     ) -> None:
         self.examples, self.plan, self.classes, self.share, self.count = examples, plan, classes, share, count
         self.chance, self.is_augmenting = torch.zeros((), device=device), False
-        self.prepare = compiler.function(self.prepared)
+        self.prepare = graphs.replayed(compiler.function(self.prepared))
 
     def set_augmentation(self, chance: float) -> None:
         self.is_augmenting = chance > 0

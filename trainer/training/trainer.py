@@ -25,6 +25,7 @@ from trainer.storage.run_folder import Row
 from trainer.training.callback import Callback, checked_figures, named_callbacks, stored_state
 from trainer.training.clock import UNTIMED_STEPS, Clock
 from trainer.training.compiler import Compiler
+from trainer.training.cuda_graphs import CudaGraphs
 from trainer.training.dropout import set_dropout_rate
 from trainer.training.guide import is_snapshot
 from trainer.training.learner import Learner
@@ -50,17 +51,18 @@ class Trainer:
         classes: tuple[str, ...] = (),
         passes: int = 1,
         compiles: bool = False,
+        replays: bool = False,
     ) -> None:
         self.denoiser, self.objective, self.examples, self.plan = denoiser, objective, examples, plan
         self.callbacks, self.accelerator, self.ranks = callbacks, accelerator, ranks
         device, size = accelerator.device, plan.batch // ranks.count
         share = slice(ranks.index * size, (ranks.index + 1) * size)
-        self.compiler = Compiler(compiles, plan.cuda_graphs)
+        self.compiler, self.graphs = Compiler(compiles), CudaGraphs(replays)
         self.stream = Stream(
             examples, plan.batch, device, share, plan.seed, plan.dataset.flip, plan.diffusion.label_dropout
         )
-        self.passes = Passes(examples, plan, classes, share, passes, device, self.compiler)
-        self.learner = Learner(denoiser, objective, plan, accelerator, self.compiler)
+        self.passes = Passes(examples, plan, classes, share, passes, device, self.compiler, self.graphs)
+        self.learner = Learner(denoiser, objective, plan, accelerator, self.compiler, self.graphs)
         guide = self.learner.snapshots.guide if self.learner.snapshots else None
         self.model = Pipeline(self.learner.average.ema_model, codec, plan, classes, guide)
         """Samples from the averaged weights."""
@@ -143,6 +145,7 @@ class Trainer:
         if self.learner.snapshots and is_snapshot(self.step):
             self.learner.snapshots.take(self.model.denoiser)
         if self.compiler.is_new and self.compiler.settle(self.ranks):
+            self.graphs.forget()
             self.learner.copy_main_rank()
 
     def learning_rate(self, step: int) -> float:
@@ -166,6 +169,7 @@ class Trainer:
     def regularize(self, strength: float) -> None:
         """From 0 to 1, for whichever of dropout and augmentation is `auto`."""
         self.regularization = strength
+        self.graphs.forget()  # uncompiled, the step leaves out whichever is at 0
         self.passes.set_augmentation(self.plan.diffusion.augment_at(strength))
         if self.plan.model.dropout == "auto":
             set_dropout_rate(self.denoiser, self.plan.model.dropout_at(strength))
@@ -198,11 +202,11 @@ class Trainer:
 
     def restore(self, checkpoint: Checkpoint | None) -> None:
         """To the checkpoint's step, if there is one."""
-        if self.ranks.count > 2:
+        if self.ranks.count > 2 and not self.graphs.is_on:
             # DDP regroups its gradients after the first pass, which changes the order in which three or more ranks
             # add them. With that pass spent here, a resumed run adds as the uninterrupted one did.
             self.compiler.begin_step()
-            self.learner.gradients(self.passes.of(next(self.batches()), self.step))
+            self.learner.gradient(self.passes.of(next(self.batches()), self.step))
         if checkpoint is None:
             return
         counters = checkpoint.manifest["counters"]
@@ -211,6 +215,7 @@ class Trainer:
         self.schedule.change_budget(checkpoint.config, self.plan, self.step)
         self.regularize(counters.get("regularization", 0.0))
         self.learner.load(checkpoint, updates=self.step - self.losses.skipped)
+        self.graphs.forget()
         for name, callback in named_callbacks(self.callbacks).items():
             if state := counters.get("callbacks", {}).get(name):
                 callback.load_state_dict(state)
