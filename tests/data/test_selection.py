@@ -1,10 +1,15 @@
 import shutil
 
+import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageOps
 
 from tests.support.images import write_shapes
 from trainer.config.dataset import DatasetConfig
+from trainer.data import twins
+from trainer.data.batches import Examples
+from trainer.data.neighbours import nearest
 from trainer.data.prepare import prepare
 from trainer.data.selection import select
 from trainer.errors import UserError
@@ -45,3 +50,44 @@ def test_a_held_out_source_loses_its_training_images_and_takes_the_runs_classes(
     write_shapes(tmp_path, 4, seed=1, classes=("another", "disc"))
     shutil.copy(shapes / "disc" / "0-0.png", tmp_path / "disc")
     assert select(prepared(shapes), prepared(tmp_path), None).held_out.labels.tolist() == [-1, -1, 0, 0]
+
+
+def test_a_classs_only_image_is_never_held_out(tmp_path):
+    write_shapes(tmp_path, 100, classes=[f"single {index}" for index in range(100)])
+    images = prepared(write_shapes(tmp_path, 10, seed=1, classes=("common",)))
+    for count, held in ((None, 4), (9, 9)):
+        selection = select(images, images, count)
+        assert len(selection.held_out.rows) == held and len(set(selection.train.labels)) == 101
+    with pytest.raises(UserError, match="only 9"):
+        select(images, images, 10)
+
+
+def waves(count):
+    """Smooth pictures that differ in a few ways, as photographs mostly do."""
+    random, (y, x) = np.random.default_rng(0), np.mgrid[0:3:8j, 0:3:8j]
+    patterns = np.stack([np.cos(across * x + down * y) for across in range(3) for down in range(4)])
+    weights = random.normal(size=(count, 12)) * 30 / np.arange(1, 13) ** 0.5
+    pixels = (128 + np.tensordot(weights, patterns, 1)).clip(0, 255).astype(np.uint8)[..., None]
+    return Examples(pixels, np.arange(count), np.full(count, -1))
+
+
+def test_the_twin_search_agrees_with_comparing_all_pairs(monkeypatch):
+    monkeypatch.setattr(twins, "LEAF_IMAGES", 16)
+    images, random = waves(600), np.random.default_rng(1)
+    noise = random.normal(size=(200, 8, 8, 1)) * np.linspace(0, 12, 200)[:, None, None, None]
+    images.array[:200] = (images.array[200:400, :, ::-1] + noise).clip(0, 255)
+    search = twins.TwinSearch(images)
+    expected = nearest(images, images, 2, twins.SIDE)[0][:, 1].numpy() <= search.radius
+    assert 100 < expected.sum() < 350 and (search.has_twin(images) == expected).all()
+
+
+def test_four_times_the_images_take_far_fewer_than_sixteen_times_the_comparisons(monkeypatch):
+    monkeypatch.setattr(twins, "LEAF_IMAGES", 64)
+    pairs, cdist = [], torch.cdist
+    monkeypatch.setattr(torch, "cdist", lambda a, b: pairs.append(a.shape[-2] * b.shape[-2]) or cdist(a, b))
+    totals = []
+    for images in (waves(2000), waves(8000)):
+        pairs.clear()
+        twins.TwinSearch(images).has_twin(images.spread(len(images) // 5))
+        totals.append(sum(pairs))
+    assert totals[1] < 9 * totals[0]

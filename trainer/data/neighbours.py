@@ -1,5 +1,6 @@
 """Nearest images by pixel distance between thumbnails, mirror images included. Memory does not grow with the set."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -31,7 +32,12 @@ def shrunk(examples: Examples, side: int) -> Examples:
 
 
 def nearest(
-    queries: Examples, among: Examples, count: int, side: int, device: torch.device | str = "cpu"
+    queries: Examples,
+    among: Examples,
+    count: int,
+    side: int,
+    device: torch.device | str = "cpu",
+    interrupt: Callable[[], None] = lambda: None,
 ) -> tuple[Tensor, Tensor]:
     """Rising distances to each query's nearest images, and for each of those 2·index + mirrored."""
     upright = shrunk(queries, side).gather().to(device) / 255 - 0.5
@@ -39,6 +45,7 @@ def nearest(
     distances = views.new_empty(len(queries), 0)
     codes = distances.long()
     for chunk in chunks(among):
+        interrupt()
         candidates = thumbnails(among.gather(chunk), side).to(device).flatten(1) / 255 - 0.5
         closer, mirrored = torch.cdist(views, candidates[None]).min(dim=0)
         distances = torch.cat([distances, closer], dim=1)
