@@ -35,6 +35,7 @@ def write_export(model: SavedModel, folder: Path) -> None:
                 write_json(folder / AUTOENCODER / CONFIG, settings_of(place))
     write_tensors(folder / WEIGHTS, model.weights | {GUIDE + name: each for name, each in model.guide.items()})
     content = {"format": FORMAT, "step": model.step, "classes": model.classes, "config": config.shareable()}
+    content["class_counts"] = model.class_counts
     content["untuned"] = (model.untuned or config.sampling).model_dump()
     write_json(
         folder / CONFIG, content | {"pins": pins, "scheduler": model.scheduler, "sha256": file_hash(folder / WEIGHTS)}
@@ -64,6 +65,7 @@ def read_export(folder: Path, origin: str) -> SavedModel:
             scheduler=scheduler,
             guide=guide,
             untuned=untuned,
+            class_counts=content.get("class_counts", {}),
         )
     except (FileNotFoundError, KeyError, ValueError, SafetensorError) as error:
         raise UserError(f"{origin} is not a whole Imago export ({type(error).__name__}: {error})") from None

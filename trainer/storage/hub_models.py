@@ -37,6 +37,14 @@ def fetch(source: str, commit: str | None = None) -> tuple[Path, str | None]:
     return Path(folder), Path(folder).name  # the Hub's cache names each snapshot by its commit
 
 
+def at_hand(model: str) -> Path | None:
+    """The folder of a Hub model that has been downloaded whole, without asking the network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    files = [try_to_load_from_cache(model, name) for name in ("config.json", "model.safetensors")]
+    return Path(files[0]).parent if isinstance(files[0], str) and isinstance(files[1], str) else None
+
+
 def failure_to_reach(model: str, commit: str | None) -> str | None:
     """Asked first, since a download's own first request has no time-out."""
     try:

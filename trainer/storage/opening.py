@@ -4,10 +4,12 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from trainer.config.flags import Options
 from trainer.errors import UserError
 from trainer.storage import diffusers_format, export
+from trainer.storage.best import best_step
 from trainer.storage.checkpoint import MANIFEST, Checkpoint, DamagedError, newest_good, published
-from trainer.storage.copy_history import COPY_LIMIT, SAFE_PASSES, CopyHistory, sampling_name
+from trainer.storage.copy_history import COPY_LIMIT, SAFE_PASSES, CopyHistory, copying_in_scores, sampling_name
 from trainer.storage.hub_models import fetch
 from trainer.storage.run_folder import RunFolder, tuned_options
 from trainer.storage.saved_model import SavedModel
@@ -44,8 +46,8 @@ def open_model(source: str, best: bool = False, newest: bool = False) -> SavedMo
 
 def best_checkpoint(run: RunFolder) -> Checkpoint:
     checkpoints = published(run.checkpoints)
-    if (step := run.best_step(among=checkpoints)) is None:
-        raise UserError(f"no checkpoint of {run.path} has a held-out error, so none is known to be best")
+    if (step := best_step(run.metrics(), among=checkpoints)) is None:
+        raise UserError(f"no checkpoint of {run.path} has a KID or a held-out error, so none is known to be best")
     return Checkpoint.verified(checkpoints[step])
 
 
@@ -77,6 +79,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> SavedModel:
         pins=checkpoint.manifest.get("pins", {"data": {"sha256": checkpoint.manifest["data_fingerprint"]}}),
         scheduler=checkpoint.manifest.get("scheduler", {}),
         guide=checkpoint.tensors("snapshots.guide."),
+        class_counts=checkpoint.manifest.get("class_counts", {}),
     )
 
 
@@ -84,7 +87,9 @@ def as_tuned(model: SavedModel) -> SavedModel:
     """With the sampling options that its run chose for it, unless the run has been given others since."""
     asked, rows = model.config.sampling, model.run.metrics() if model.run else []
     row = next((row for row in rows if (row["step"], row.get("sampling")) == (model.step, sampling_name(asked))), {})
-    return replace(model, config=model.config.with_sampling(tuned_options(row)), untuned=asked)
+    current = (model.run and model.run.read_config()) or model.config
+    chosen: Options = {name: value for name, value in tuned_options(row).items() if name in current.eval.tune}
+    return replace(model, config=model.config.with_sampling(chosen), untuned=asked)
 
 
 def copying_at(history: CopyHistory, step: int) -> str:
@@ -101,15 +106,20 @@ def announce(model: SavedModel) -> None:
     if model.run is None:
         logger.info("Using %s", model.origin)
         return
-    history = CopyHistory.of(model.run, model.untuned or model.config.sampling)
+    history = CopyHistory.of(model.run, model.untuned or model.config.sampling, bool(model.classes))
     steps = list(published(model.run.checkpoints))
     newest, surprises = max(steps, default=model.step), []
     if not history.is_cleared(model.step):
+        limit = f"under {COPY_LIMIT:.0%} copies" + (" in every class" if model.classes else "")
         if cleared := [step for step in steps if history.is_cleared(step)]:
-            surprises += [f"It is not known to have under {COPY_LIMIT:.0%} copies; step {max(cleared)} is."]
+            surprises += [f"It is not known to have {limit}; step {max(cleared)} is."]
         else:
-            surprises += [f"No checkpoint of this run is known to have under {COPY_LIMIT:.0%} copies."]
+            surprises += [f"No checkpoint of this run is known to have {limit}."]
+    record = history.records.get(model.step)
+    if not (record and record.is_over_limit) and (found := copying_in_scores(model.run, model.step)):
+        surprises += [found]
     if newest != model.step and not history.is_acceptable(newest):
         surprises += [f"The newest is not cleared of copying. {copying_at(history, newest)} --newest takes it."]
+        surprises += ["`imago sample --newest --no-copies` draws from it and leaves the copies out."]
     sentences = " ".join([copying_at(history, model.step), *surprises])
     logger.log(logging.WARNING if surprises else logging.INFO, "Using %s\n%s", model.origin, sentences)

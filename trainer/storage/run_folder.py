@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ TRAIN_FIGURES = (
 )
 TUNED = "tuned_"  # and then a sampling option, as it was chosen for that step's checkpoint
 EVAL_FIGURES = ("held_out_error", "train_error", "copy_", "novelty", "basis", "sampling", TUNED)
+QUALITY_FIGURES = ("kid", "kid_error", "kid_samples", "kid_basis", "recall")
 MOST_ERROR_CHARACTERS = 500
 STATUS_LOCK = threading.Lock()  # the checkpoint thread updates the status too
 
@@ -46,9 +47,23 @@ def tuned_options(row: Row) -> dict[str, float]:
     return {name.removeprefix(TUNED): value for name, value in row.items() if name.startswith(TUNED)}
 
 
-def best_row(rows: Iterable[Row]) -> Row | None:
+def lowest_error_row(rows: Iterable[Row]) -> Row | None:
     """The first of lowest held-out error, if any row has one."""
     return min(comparable_rows(rows), key=lambda row: row["held_out_error"], default=None)
+
+
+def read_rows(file: Path) -> list[Row]:
+    rows = []
+    with suppress(FileNotFoundError):
+        for line in file.read_bytes().splitlines():
+            with suppress(ValueError):  # a kill can tear the last line
+                rows.append(json.loads(line))
+    return rows
+
+
+def write_rows(file: Path, rows: Iterable[Row]) -> None:
+    with replacing(file) as partial:
+        partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 class RunFolder:
@@ -58,6 +73,8 @@ class RunFolder:
         self.status_file = path / "status.json"
         self.metrics_file = path / "metrics.jsonl"
         self.images_file = path / "images.jsonl"
+        self.summary_file = path / "summary.json"
+        self.scores_file = path / "scores.jsonl"
         self.report_file = path / "report.html"
         self.stop_file = path / "STOP"
         self.checkpoints = path / "checkpoints"
@@ -79,7 +96,11 @@ class RunFolder:
     def check_usable(self) -> None:
         """A folder that holds someone else's files under our names is left alone."""
         ours = (self.config_file, self.status_file, self.metrics_file, self.images_file, self.report_file)
-        taken = [path.name for path in (*ours, self.checkpoints, self.samples) if path.exists()]
+        taken = [
+            path.name
+            for path in (*ours, self.summary_file, self.scores_file, self.checkpoints, self.samples)
+            if path.exists()
+        ]
         if taken and not self.is_run():
             raise UserError(f"{self.path} is not a run folder but holds {', '.join(taken)}; choose another --out")
 
@@ -117,30 +138,30 @@ class RunFolder:
                 file.write(status.encode().ljust(self.status_file.stat().st_size))
 
     def metrics(self) -> list[Row]:
-        rows = []
-        with suppress(FileNotFoundError):
-            for line in self.metrics_file.read_bytes().splitlines():
-                with suppress(ValueError):  # a kill can tear the last line
-                    rows.append(json.loads(line))
-        return rows
-
-    def best_step(self, among: Container[int]) -> int | None:
-        """The step with the lowest held-out error."""
-        best = best_row(row for row in self.metrics() if row["step"] in among)
-        return best["step"] if best else None
+        return read_rows(self.metrics_file)
 
     def append_metrics(self, row: Row) -> None:
         with self.metrics_file.open("a") as file:
             file.write(json.dumps(row) + "\n")
 
     def write_metrics(self, rows: Iterable[Row]) -> None:
-        with replacing(self.metrics_file) as partial:
-            partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        write_rows(self.metrics_file, rows)
+
+    def scores(self) -> list[Row]:
+        """What `imago evaluate` and `imago compare` have found, from the oldest on."""
+        return read_rows(self.scores_file)
+
+    def add_score(self, score: Row) -> None:
+        """It replaces an earlier one of the same checkpoint, made in the same way."""
+        others = [each for each in self.scores() if (each["step"], each["method"]) != (score["step"], score["method"])]
+        write_rows(self.scores_file, [*others, score])
 
     def rewind(self, step: int, is_finished: bool) -> list[Row]:
         """Forgets the rows and pictures after `step`, which are about to be trained again, and returns the rest."""
         rows = [row for row in self.metrics() if row["step"] <= step]
         self.write_metrics(rows)
+        if scores := self.scores():
+            write_rows(self.scores_file, (score for score in scores if score["step"] <= step))
         numbered = (re.fullmatch(r"(?:step|neighbours)_(\d{8,})\.png", path.name) for path in self.samples.glob("*"))
         stale = [self.samples / match[0] for match in numbered if match and int(match[1]) > step]
         if not is_finished:

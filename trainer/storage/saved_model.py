@@ -48,6 +48,8 @@ class SavedModel:
     """The state of the earlier denoiser for autoguidance, if it has one."""
     untuned: SamplingConfig | None = None
     """The run's own sampling options, where `config` has those that were chosen for this checkpoint."""
+    class_counts: dict[str, int] = field(default_factory=dict)
+    """Of different training images. Formats 1 to 4 do not say."""
 
     @property
     def autoencoder(self) -> str | None:
