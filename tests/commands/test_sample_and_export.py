@@ -7,7 +7,7 @@ from PIL import Image
 
 import trainer
 from tests.support.images import read_images, write_shapes
-from tests.support.runs import QUIET, imago, metrics, refusal, saved_steps, status, train
+from tests.support.runs import QUIET, imago, metrics, refusal, saved_steps, status, tiles, train
 from trainer.diffusion.samplers import SAMPLERS
 
 
@@ -21,7 +21,7 @@ def test_a_short_run_learns_its_images_and_their_classes(tmp_path):
         images = np.stack(trainer.load(run).sample(8, label=label)).astype(int)
         redness = sign * (images[..., 0] - images[..., 2])
         assert np.median(redness.max(axis=(1, 2))) > 150 and np.median(redness.min(axis=(1, 2))) > -60
-    top, bottom = np.split(np.asarray(Image.open(run / "samples/final.png")).astype(int) @ [1, 0, -1], 2)
+    top, bottom = tiles(run / "samples/final.png") @ [1, 0, -1]
     assert top.mean() > 0 > bottom.mean()  # a row for each class
     assert metrics(run)[-1]["copy_rate"] <= 0.2
 
@@ -42,8 +42,10 @@ def test_grid_and_trajectories(trained, tmp_path, capsys):
     common = "sample", trained, "--count", 3, "--steps", 20
     imago(*common, "--grid", tmp_path / "grid.png", "--trajectory", tmp_path / "steps.png")
     imago(*common, "--trajectory", tmp_path / "steps.gif")
-    grid, steps = (np.asarray(Image.open(tmp_path / name)) for name in ("grid.png", "steps.png"))
-    assert np.array_equal(steps[:8, -8:], grid[:, :8]) and steps.shape == (28, 108, 3)
+    imago(*common, "--grid", tmp_path / "plain.png", "--plain")
+    (grid,), steps = (tiles(tmp_path / name) for name in ("grid.png", "steps.png"))
+    assert np.array_equal(steps[[0, 2, 1], -1], grid) and steps.shape == (3, 11, 8, 8, 3)  # the grid goes by class
+    assert np.array_equal(np.asarray(Image.open(tmp_path / "plain.png"))[:, 10:18], steps[1, -1])
     assert Image.open(tmp_path / "steps.gif").n_frames > 10
     assert "step_00000012" in capsys.readouterr().err
 
@@ -134,5 +136,36 @@ def test_the_blog_recipe_saves_each_epoch_and_ends_with_its_pictures(shapes, tmp
     small = "--size 8 --epochs 3 --model.widths 8,8 --sampling.steps 20 --wandb.mode disabled"
     imago("train", "--recipe", "blog", *small.split(), "--diffusion.schedule", schedule, "--data", shapes, "--out", run)
     assert (saved_steps(run), status(run)["state"]) == ([2, 4, 6], "finished")
-    assert Image.open(run / "samples/final.png").size == (78, 18)  # 16 samples, 8 to a row
-    assert Image.open(run / "samples/trajectory.png").height == 38  # 4 samples
+    assert tiles(run / "samples/final.png").shape[:2] == (2, 8)
+    assert len(tiles(run / "samples/trajectory.png")) == 4
+
+
+def test_an_npz_holds_the_samples_and_their_labels(trained, tmp_path):
+    imago("sample", trained, "--count", 5, "--batch", 2, "--npz", tmp_path / "batch.npz", "--out", tmp_path / "files")
+    with np.load(tmp_path / "batch.npz") as arrays:
+        assert arrays["arr_0"].dtype == np.uint8 and np.array_equal(arrays["arr_0"], read_images(tmp_path / "files"))
+        assert arrays["arr_1"].tolist() == [0, 1, 0, 1, 0]
+    lines = (tmp_path / "files/metadata.csv").read_text().splitlines()
+    assert lines[:3] == ["file_name,label,seed,index", "00000.png,disc,0,0", "00001.png,square,0,1"]
+
+
+def test_settings_are_saved_into_a_run_and_an_export(run, trained, tmp_path, capsys):
+    imago("export", run, "--out", tmp_path / "model")
+    expected = trainer.load(trained).pixels(range(2), steps=5, guidance=3)
+    for source in (run, tmp_path / "model"):
+        imago("settings", source, "--steps", 5, "--guidance", 3)
+        assert "--steps 5" in capsys.readouterr().out
+        assert np.array_equal(trainer.load(source).pixels(range(2)), expected)
+    assert "export it first" in refusal("settings", run / "checkpoints/step_00000004", "--steps", 3)
+    imago("train", "--out", run)
+    assert metrics(run)[-1]["sampling"] == "dpmpp-2m-half 5 0.1 3.0 2.4"
+
+
+def test_the_cards_snippet_runs_as_it_stands(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    imago("export", trained, "--out", name := 'my "model"')
+    card = (tmp_path / name / "README.md").read_text()
+    exec(card.partition("```python")[2].partition("```")[0], {})
+    assert Image.open("sample.png").size == (8, 8)
+    assert "No licence is stated" in card and "| 0 of 2 | 0% to 66% |" in card
+    assert "cc-by-4.0" in refusal("export", trained, "--out", "other", "--license", "x\nother: y")

@@ -9,9 +9,11 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
+from PIL import Image
 
 from trainer.cli import main
 from trainer.storage.checkpoint import newest_good
@@ -104,6 +106,15 @@ def status(run):
 
 def saved_steps(run):
     return sorted(int(path.name[5:]) for path in run.glob("checkpoints/step_*"))
+
+
+def tiles(picture, side=8):
+    """The square images of an enlarged grid, as (rows, columns, side, side, C), without any captions."""
+    pixels, zoom = np.atleast_3d(np.asarray(Image.open(picture))).astype(int), -(-96 // side)
+    tile = zoom * side
+    strip = 20 if (pixels[:2] == 255).all() and (len(pixels) + 2) % (tile + 22) == 0 else 0
+    tops, lefts = range(strip, len(pixels), tile + 2 + strip), range(0, pixels.shape[1], tile + 2)
+    return np.array([[pixels[top : top + tile : zoom, left : left + tile : zoom] for left in lefts] for top in tops])
 
 
 def assert_same_end(run, expected):

@@ -16,17 +16,23 @@ PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN", help="A run, a checkpoint, an export or a diffusers pipeline.")
+    add_choice_arguments(parser)
+
+
+def add_choice_arguments(parser: argparse.ArgumentParser) -> None:
     choice = parser.add_argument_group("checkpoint", "Of a run, by default the newest that does not copy its images.")
     choice.add_argument("--newest", action="store_true", help="Take the newest checkpoint, even if it copies.")
-    choice.add_argument("--best", action="store_true", help="Take the checkpoint of lowest held-out error.")
+    choice.add_argument(
+        "--best", action="store_true", help="Take that of lowest KID, or else of lowest held-out error."
+    )
     parser.add_argument("--trust-code", action="store_true", help="Import the network that the model names.")
     parser.add_argument("--precision", choices=["auto", "bf16", "fp16", "fp32"], default="auto", help="Of the network.")
 
 
-def open_source(arguments: argparse.Namespace) -> SavedModel:
+def open_source(arguments: argparse.Namespace, source: str | None = None) -> SavedModel:
     from trainer.storage.opening import announce, open_model
 
-    model = open_model(arguments.source, arguments.best, arguments.newest)
+    model = open_model(source or arguments.source, arguments.best, arguments.newest)
     announce(model)
     return model
 

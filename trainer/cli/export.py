@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import shlex
 import shutil
 from os.path import realpath
@@ -19,10 +20,17 @@ from trainer.storage.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 
+def licence_id(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", text.lower()):
+        raise argparse.ArgumentTypeError(f"expected one of the Hub's ids, such as mit or cc-by-4.0, not {text!r}")
+    return text.lower()
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="A new or empty folder.")
     parser.add_argument("--format", choices=["imago", "diffusers"], default="imago", help="diffusers: a DDPMPipeline.")
+    parser.add_argument("--license", type=licence_id, metavar="ID", help="For the model card, such as cc-by-4.0.")
     parser.add_argument("--overwrite", action="store_true", help="Replace files of the same names, except inputs.")
 
 
@@ -33,8 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     if out.exists() and any(out.iterdir()) and not arguments.overwrite:
         raise UserError(f"{out} is not empty; choose another --out, or pass --overwrite")
 
-    from trainer.data.pictures import grid
-    from trainer.evaluation.layouts import class_rows
+    from trainer.evaluation.layouts import class_rows, sample_sheet
     from trainer.sampling.sharing import SAMPLES, write_shared
     from trainer.storage.diffusers_format import INDEX, check_exportable
     from trainer.storage.export import AUTOENCODER, WEIGHTS
@@ -51,8 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
             indices, columns = class_rows(model.config.preview.count, len(model.classes))
             sampling: dict[str, Any] = {"guidance": 0} if loses_classes else {}
             samples = pipeline_of(model, arguments).pixels(indices, seed=0, **sampling)
-            grid(samples, columns).save(Path(scratch, SAMPLES))
-        write_shared(model, Path(scratch), as_diffusers)
+            sample_sheet(samples, indices, columns, () if loses_classes else model.classes).save(Path(scratch, SAMPLES))
+        write_shared(model, Path(scratch), as_diffusers, arguments.license, out.name)
         files = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
         targets = [out / file.relative_to(scratch) for file in files]
         check_outputs(targets, model_inputs(arguments.source, model), arguments.overwrite, out)

@@ -1,95 +1,85 @@
-"""Scores images against real ones, sharing the work among ranks."""
+"""Distances between two sets of features, of any size."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_fidelity.metric_fid import fid_features_to_statistics, fid_statistics_to_metric
+from torch_fidelity.metric_fid import fid_statistics_to_metric
 from torch_fidelity.metric_kid import kid_features_to_metric
 from torch_fidelity.metric_prc import prc_features_to_metric
 
-from trainer.data.cache import cache_file, caching
-from trainer.data.image_set import ImageSet
-from trainer.data.order import Purpose, generator
-from trainer.errors import UserError
-from trainer.evaluation.features import BATCH, FeatureNetwork
-from trainer.ranks import Ranks
-from trainer.storage.checkpoint import read_tensors, write_tensors
+from trainer.evaluation.kid import Kid
 
 FEWEST_IMAGES = 4  # precision and recall look at each image's third neighbour
-MOST_BY_DEFAULT = 5000
+MOST_KEPT = 10_000
+Moments = dict[str, np.ndarray]
+"""The features' mean `mu` and covariance `sigma`."""
 
 
-def default_count(reference: ImageSet) -> int:
-    """Half of the real images, which leaves the other half to show what a perfect model would score."""
-    return int(np.clip(len(reference) // 2, FEWEST_IMAGES, MOST_BY_DEFAULT))
+@dataclass
+class Features:
+    """The first so many in full, for the figures that compare pairs, and of all the sums that the FD needs."""
+
+    count: int = 0
+    kept: Tensor = field(default_factory=lambda: torch.empty(0))
+    total: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.float64))
+    products: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.float64))
+
+    @classmethod
+    def of(cls, features: Tensor) -> "Features":
+        (summed := cls()).add(features)
+        return summed
+
+    def add(self, features: Tensor) -> None:
+        if len(self.kept) < MOST_KEPT:
+            self.kept = torch.cat([self.kept, features[: MOST_KEPT - len(self.kept)]])
+        precise = features.double()
+        self.count += len(features)
+        self.total, self.products = self.total + precise.sum(0), self.products + precise.T @ precise
+
+    def part(self, start: int, stop: int) -> "Features":
+        """All of them, or some of those that are kept."""
+        return self if (start, stop) == (0, self.count) else Features.of(self.kept[start:stop])
+
+    @property
+    def moments(self) -> Moments:
+        mean = self.total / self.count
+        return {"mu": mean.numpy(), "sigma": ((self.products - self.total.outer(mean)) / (self.count - 1)).numpy()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: torch.as_tensor(value) for name, value in vars(self).items()}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> "Features":
+        return cls(int(tensors["count"]), tensors["kept"], tensors["total"], tensors["products"])
 
 
-def shuffled_rows(images: ImageSet) -> np.ndarray:
-    return generator(0, Purpose.EVALUATION).permutation(len(images))
+def overlap(candidates: Tensor, reference: Tensor) -> dict[str, float]:
+    """Precision and recall (Kynkäänniemi et al. 2019)."""
+    pair = candidates.double(), reference.double()
+    found = prc_features_to_metric(*pair, save_cpu_ram=True, prc_batch_size=2000, verbose=False)
+    return {name: found[name] for name in ("precision", "recall")}
 
 
-def in_shares(ranks: Ranks, count: int, size: int, work: Callable[[Sequence[int]], Any], title: str) -> np.ndarray:
-    """The same chunks at any rank count, so that the result is the same too."""
-    return np.concatenate(list(ranks.mapped(lambda chunk: np.asarray(work(chunk)), count, size, title)))
-
-
-def features_of(ranks: Ranks, network: FeatureNetwork, pixels: np.ndarray, rows: np.ndarray) -> Tensor:
-    def embed(chunk: Sequence[int]) -> Tensor:
-        return network.features(np.asarray(pixels[rows[chunk]]))
-
-    return torch.from_numpy(in_shares(ranks, len(rows), BATCH, embed, "Features"))
-
-
-def cached_features(ranks: Ranks, network: FeatureNetwork, images: ImageSet, rows: np.ndarray) -> Tensor:
-    # The same files give other pixels at another size or framing, so the key is of the pixels and not of the files.
-    framing = f"{network.fingerprint} {images.folder.parent.name} {images.folder.name}"
-    path = cache_file("features", framing.encode(), images.looks[rows].tobytes())
-    cached = ranks.from_main(lambda: read_tensors(path)["features"].numpy() if path.exists() else None)
-    if cached is not None:
-        return torch.from_numpy(cached)
-    features = features_of(ranks, network, images.pixels, rows)
-    if ranks.is_main:
-        with caching(path) as partial:
-            write_tensors(partial, {"features": features})
-    return features
+def figures(ours: Features, real: Features, kid: Kid | None = None, moments: Moments | None = None) -> dict[str, Any]:
+    """The Fréchet distance (Heusel et al. 2017), KID, precision and recall. `moments` stand in for the real images'."""
+    distance = fid_statistics_to_metric(ours.moments, moments or real.moments, False)["frechet_inception_distance"]
+    kid = kid or Kid.of(ours.kept, real.kept)
+    # Subsets of half the images at most: subsets of all would be identical, and show no spread.
+    subset = min(1000, min(len(ours.kept), len(real.kept)) // 2)
+    subsets = kid_features_to_metric(ours.kept, real.kept, kid_subset_size=subset, kid_subsets=100, verbose=False)
+    return {
+        "count": ours.count,
+        "reference_count": real.count,
+        "fd": distance,
+        "fid": distance,  # its name in release 0.1.0, whatever the network
+        "kid": kid.value,
+        "kid_error": kid.error,
+        "kid_std": subsets["kernel_inception_distance_std"],
+    } | overlap(ours.kept, real.kept)
 
 
 def distances(candidates: Tensor, reference: Tensor) -> dict[str, Any]:
-    """FID (Heusel et al. 2017), KID (Bińkowski et al. 2018), precision and recall (Kynkäänniemi et al. 2019)."""
-    candidates, reference = candidates.double(), reference.double()
-    fid = fid_statistics_to_metric(fid_features_to_statistics(candidates), fid_features_to_statistics(reference), False)
-    # Subsets of half the images at most: subsets of all would be identical, and show no spread.
-    subset = min(1000, min(len(candidates), len(reference)) // 2)
-    kid = kid_features_to_metric(candidates, reference, kid_subset_size=subset, kid_subsets=100, verbose=False)
-    overlap = prc_features_to_metric(candidates, reference, save_cpu_ram=True, prc_batch_size=2000, verbose=False)
-    return {
-        "count": len(candidates),
-        "reference_count": len(reference),
-        "fid": fid["frechet_inception_distance"],
-        "kid": kid["kernel_inception_distance_mean"],
-        "kid_std": kid["kernel_inception_distance_std"],
-        "precision": overlap["precision"],
-        "recall": overlap["recall"],
-    }
-
-
-def score(ranks: Ranks, network: FeatureNetwork, candidates: np.ndarray, reference: ImageSet) -> dict[str, Any]:
-    """FID falls as the count rises, so the real-against-real figures come with ours at exactly their count."""
-    if min(len(candidates), len(reference)) < FEWEST_IMAGES:
-        raise UserError(f"scoring needs at least {FEWEST_IMAGES} images on each side")
-    count, half = len(candidates), min(len(candidates), len(reference) // 2)
-    real = cached_features(ranks, network, reference, shuffled_rows(reference)[: 2 * count])
-    ours = features_of(ranks, network, candidates, np.arange(count))
-
-    def figures() -> dict[str, Any]:
-        result = {"features": network.name} | distances(ours, real[:count]) | {"real": None}
-        if half >= FEWEST_IMAGES:
-            result["real"] = distances(real[half : 2 * half], real[:half])
-            if half < count:
-                result["at_real_count"] = distances(ours[:half], real[:half])
-        return result
-
-    return ranks.from_main(figures)
+    return figures(Features.of(candidates), Features.of(reference))

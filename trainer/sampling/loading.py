@@ -116,8 +116,8 @@ def load(
     """Opens a run, a checkpoint, an export or a diffusers DDPM pipeline, by folder or Hub id, ready to `sample`.
 
     Of a run, it takes the newest checkpoint that does not copy its training images, and names it in the result's
-    `origin`. `newest` takes the very newest, and `best` the one of lowest held-out error. `trust_code` allows
-    importing a network that the model names; `network` gives its class instead.
+    `origin`. `newest` takes the very newest, and `best` the one of lowest KID, or else of lowest held-out error.
+    `trust_code` allows importing a network that the model names; `network` gives its class instead.
     """
     device = torch.device(device or hardware.default_device())
     if device.type == "cpu":

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL.Image import Image, Resampling
+from PIL.Image import Image
 from torch import Tensor
 
 from trainer.config.flags import validate
@@ -20,14 +20,16 @@ from trainer.config.run import Config
 from trainer.data.augmentation import AUGMENTATIONS
 from trainer.data.batches import to_pixels
 from trainer.data.pictures import grid, to_pil
+from trainer.data.sheets import class_sheet
 from trainer.diffusion.denoiser import Denoiser
 from trainer.diffusion.guidance import guided_estimate, guided_levels
 from trainer.diffusion.samplers import SAMPLERS, levels_visited
 from trainer.errors import NonFiniteSamplesError, UserError
 from trainer.models.codecs import Codec
 from trainer.sampling.noise import sampling_noise
+from trainer.text import composed, listed, near_matches
 
-SHOWN_SIDE = 96
+CLASSES_LISTED = 10
 # A CPU is fastest while its activations fit in cache; a GPU wants far more at once.
 PIXELS_PER_BATCH = {"cpu": 2**15, "cuda": 2**20}
 Labels = str | int | Sequence[str | int] | None
@@ -36,15 +38,27 @@ Labels = str | int | Sequence[str | int] | None
 class Samples(list[Image]):
     """A list of images that shows itself in a notebook, as a grid."""
 
+    labels: Sequence[str | None] = ()
+    """The class that each was drawn as."""
+
     def grid(self, columns: int = 8) -> Image:
-        return grid(np.stack([np.atleast_3d(np.asarray(image)) for image in self]), columns)
+        """At their own size, with nothing added."""
+        return grid(self.array(), columns)
+
+    def sheet(self, columns: int = 8) -> Image:
+        """Enlarged enough to see, with the names of their classes."""
+        names = list(dict.fromkeys(filter(None, self.labels))) if len(self.labels) == len(self) else []
+        return class_sheet(
+            self.array(), columns, [names.index(name) if name in names else -1 for name in self.labels], names
+        )
+
+    def array(self) -> np.ndarray:
+        return np.stack([np.atleast_3d(np.asarray(image)) for image in self])
 
     def _repr_png_(self) -> bytes | None:
         if not self:
             return None
-        picture, file = self.grid(), io.BytesIO()
-        zoom = max(1, SHOWN_SIDE // max(self[0].size))
-        picture.resize((zoom * picture.width, zoom * picture.height), Resampling.NEAREST).save(file, "png")
+        self.sheet().save(file := io.BytesIO(), "png")
         return file.getvalue()
 
 
@@ -55,6 +69,23 @@ def sampling_batch(device_type: str, shape: tuple[int, int, int]) -> int:
 def listed_labels(label: Labels) -> list[str]:
     """A class that is a number has its digits for a name."""
     return [str(each) for each in np.atleast_1d(np.asarray(label)).tolist()]
+
+
+def class_indices(names: Sequence[str], classes: Sequence[str], owner: str = "the model") -> list[int]:
+    """The Unicode forms of one name are equal."""
+    places = {composed(name): index for index, name in enumerate(classes)}
+    for name in names:
+        if composed(name) not in places:
+            if near := near_matches(name, classes):
+                hint = f"did you mean {' or '.join(map(repr, near))}?"
+            else:
+                hint = (
+                    f"its classes are {listed([*map(repr, classes)], CLASSES_LISTED)}"
+                    if classes
+                    else "it has no classes"
+                )
+            raise UserError(f"{owner} has no class {name!r}; {hint}")
+    return [places[composed(name)] for name in names]
 
 
 def condition_names(config: Config, classes: Sequence[str]) -> list[str | int]:
@@ -111,7 +142,9 @@ class Pipeline:
         """
         if count is None:
             count = len(noise) if noise is not None else len(listed_labels(label))
-        return Samples(map(to_pil, self.pixels(range(count), seed, label, noise=noise, **sampling)))
+        samples = Samples(map(to_pil, self.pixels(range(count), seed, label, noise=noise, **sampling)))
+        samples.labels = [self.classes[index] if index >= 0 else None for index in self.labels_of(range(count), label)]
+        return samples
 
     def pixels(self, indices: Sequence[int], seed: int = 0, label: Labels = None, **sampling: Any) -> np.ndarray:
         """The samples with these indices, as (N, H, W, C) bytes."""
@@ -141,8 +174,7 @@ class Pipeline:
         """One batch at the start and after every denoising step, scaled to about the range of clean data."""
         settings = self.settings(sampling)
         fresh_noise = partial(next, sampling_noise(seed, indices, self.shape, self.device))
-        cycle = self.label_indices(label)
-        labels = torch.tensor([cycle[index % len(cycle)] for index in indices], device=self.device)
+        labels = torch.tensor(self.labels_of(indices, label), device=self.device)
         condition = condition_of(self.config, self.classes, labels)
         guidance = settings.guidance if self.classes and self.config.diffusion.label_dropout else 1
         lowest, highest = guided_levels(self.denoiser.process, self.device)
@@ -186,7 +218,9 @@ class Pipeline:
         """The classes that samples take in turn."""
         if label is None or not (names := listed_labels(label)):
             return self.label_cycle or range(len(self.classes)) or [-1]
-        if unknown := [name for name in names if name not in self.classes]:
-            known = f"its classes are {', '.join(map(repr, self.classes))}" if self.classes else "it has no classes"
-            raise UserError(f"the model has no class {unknown[0]!r}; {known}")
-        return [self.classes.index(name) for name in names]
+        return class_indices(names, self.classes)
+
+    def labels_of(self, indices: Sequence[int], label: Labels = None) -> list[int]:
+        """The class of each of these samples, or -1."""
+        cycle = self.label_indices(label)
+        return [cycle[index % len(cycle)] for index in indices]

@@ -1,5 +1,6 @@
 """A folder to share: the model, in our format or diffusers', with samples and a model card."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -7,27 +8,71 @@ from pathlib import Path
 import jinja2
 
 from trainer.config.section import format_size
+from trainer.storage.copy_history import CopyHistory, CopyRecord, class_tallies, copying_classes
+from trainer.storage.copy_tally import CONFIDENCE_Z, COPY_LIMIT, Tally
 from trainer.storage.diffusers_format import write_pipeline
 from trainer.storage.export import write_export
 from trainer.storage.saved_model import SavedModel
 
 CARD, SAMPLES = "README.md", "samples.png"
+MOST_CLASSES = 100
+
+
+class Code(str):
+    """Text that is already safe where it stands."""
 
 
 def as_text(value: object) -> str:
     """Names are the user's text, so nothing in them may act as Markdown or HTML."""
-    return re.sub(r"[^\w\s.,/-]|[^\S ]|_", lambda match: f"&#{ord(match[0])};", str(value))
+    if isinstance(value, Code):
+        return value
+    return re.sub(r"[^\w\s.,/%'()-]|[^\S ]|_", lambda match: f"&#{ord(match[0])};", str(value))
 
 
-def write_shared(model: SavedModel, folder: Path, diffusers: bool = False) -> None:
-    """The card shows the folder's samples.png, or else the run's own preview of this step."""
+def measurements(model: SavedModel) -> dict[str, object]:
+    """Of this very checkpoint. Of two counts of copies, the one from more samples."""
+    run = model.run
+    row = next((row for row in run.metrics() if row["step"] == model.step), {}) if run else {}
+    scores = [score for score in run.scores() if score["step"] == model.step] if run else []
+    scores = [score for score in scores if score["sampling"] == model.config.sampling.model_dump()]
+    counts: list[tuple[Tally, dict[str, Tally]]] = [
+        (Tally.from_figures(score), class_tallies(score))
+        for score in scores
+        if "copies" in score and score["copies_of"] == "the training images"
+    ]
+    history = CopyHistory.of(run, model.untuned or model.config.sampling, bool(model.classes)) if run else None
+    if history and row.get("copy_samples") and row.get("sampling") == history.sampling:
+        counts.append(((record := CopyRecord.of(row)).pooled, record.copy_classes))
+    by_class: dict[str, Tally] = {}
+    for name, tally in (pair for _, tallies in counts for pair in tallies.items()):
+        by_class[name] = max(by_class.get(name, tally), tally, key=lambda each: (each.is_copying, each.samples))
+    pooled = max((tally for tally, _ in counts), key=lambda each: (each.is_copying, each.samples), default=None)
+    copying = list(copying_classes(by_class))
+    is_copying = bool(copying or (pooled and pooled.is_copying))
+    is_proven = all(name in by_class and by_class[name].interval[1] < COPY_LIMIT for name in model.classes)
+    is_proven = is_proven and pooled is not None and pooled.interval[1] < COPY_LIMIT
+    return {
+        "metrics": row,
+        "scores": [score for score in scores if "features" in score],
+        "pooled": pooled,
+        "by_class": by_class,
+        "copying": copying,
+        "is_copying": is_copying,
+        "is_cleared": not is_copying and (is_proven or bool(history and history.is_cleared(model.step))),
+        "shown_classes": sorted(model.classes, key=lambda name: name not in copying)[:MOST_CLASSES],
+    }
+
+
+def write_shared(
+    model: SavedModel, folder: Path, diffusers: bool = False, licence: str | None = None, name: str = "."
+) -> None:
+    """The card shows the folder's samples.png, or else the run's own preview of this step. Its code opens `name`."""
     if diffusers:
         write_pipeline(model, folder)
     else:
         write_export(model, folder)
     if model.run and model.run.preview(model.step).exists() and not (folder / SAMPLES).exists():
         shutil.copyfile(model.run.preview(model.step), folder / SAMPLES)
-    rows = [row for row in model.run.metrics() if row["step"] == model.step] if model.run else []
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("trainer.sampling", "."), finalize=as_text, trim_blocks=True
     )
@@ -39,8 +84,12 @@ def write_shared(model: SavedModel, folder: Path, diffusers: bool = False) -> No
         # diffusers adds the offset to each timestep, and the last must stay on the schedule.
         inference_steps=model.config.diffusion.timesteps - model.scheduler.get("steps_offset", 0),
         classes=() if diffusers else model.classes,
-        metrics=rows[0] if rows else {},
+        class_counts=model.class_counts,
         has_samples=(folder / SAMPLES).exists(),
         diffusers=diffusers,
+        licence=licence and Code(licence),
+        location=Code(json.dumps(name)),
+        z=CONFIDENCE_Z,
+        **measurements(model),
     )
     (folder / CARD).write_text(card + "\n", encoding="utf-8", errors="replace")

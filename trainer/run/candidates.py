@@ -1,0 +1,147 @@
+"""What is scored: a model's samples or a folder's images, with enough of each class to judge it by itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from trainer.config.flags import Options
+from trainer.config.precedence import new_config
+from trainer.data.classes import class_sizes, in_proportion, places_in_class
+from trainer.errors import UserError
+from trainer.evaluation.scoring import FEWEST_IMAGES
+from trainer.ranks import Ranks
+from trainer.run.reference import (
+    Reference,
+    Request,
+    for_model,
+    named_data,
+    narrowed,
+    reference_of,
+    shuffled,
+    training_data,
+)
+from trainer.run.run_data import RunData, prepared
+from trainer.sampling.pipeline import Pipeline, class_indices
+from trainer.storage.copy_tally import PROVING_SAMPLES
+from trainer.storage.saved_model import SavedModel
+
+FRAMING = tuple(f"dataset.{name}" for name in ("channels", "fit", "resample", "background"))
+MOST_BY_DEFAULT = 5000
+
+
+@dataclass(frozen=True)
+class Candidates:
+    description: dict[str, Any]
+    draw: Callable[[np.ndarray], np.ndarray]
+    name: Callable[[int], str]
+    """Both by index."""
+    labels: np.ndarray
+    count: int
+    """So many make the overall figures. The others only fill up the classes that those hold few of."""
+    classes: tuple[str, ...]
+    reference: Reference
+    originals: RunData
+    """What they might be copies of."""
+    batch: int = 1
+    model: SavedModel | None = None
+
+
+def class_minimum(request: Request, classes: int) -> int:
+    """By default enough to clear a class of copying, unless there are many classes or few samples were asked for."""
+    if request.per_class is not None:
+        return request.per_class
+    return min(PROVING_SAMPLES, request.count or PROVING_SAMPLES, max(1, MOST_BY_DEFAULT // max(1, classes)))
+
+
+def folder_candidates(ranks: Ranks, source: str, size: str | None, request: Request) -> Candidates:
+    if request.data is None:
+        raise UserError(f"{source} holds no model; to score its images, name the real ones with --data")
+    config = new_config({"size": size or 64})
+    framing = {name: value for name, value in request.dataset.items() if name in FRAMING}
+    images = prepared(ranks, source, config.image_size, config.updated(framing).dataset)
+    real, rows, labels = named_data(ranks, config, request), shuffled(len(images)), images.labels
+    classes = images.classes or (real.selection.classes if request.classes else ())
+    if request.classes:
+        wanted = class_indices(request.classes, classes, source if images.classes else request.data)
+        if not images.classes:
+            labels = np.full(len(images), wanted[0] if len(wanted) == 1 else -1)
+        else:
+            rows = rows[np.isin(labels[rows], wanted)]
+    count = min(len(rows), request.count or MOST_BY_DEFAULT)
+    is_needed = (places_in_class(labels[rows]) < class_minimum(request, len(classes))) & (labels[rows] >= 0)
+    rows = np.concatenate([rows[:count], rows[count:][is_needed[count:]]])
+    return Candidates(
+        {"source": source, "copies_of": "the --data images"},
+        lambda indices: np.asarray(images.pixels[rows[indices]]),
+        lambda index: images.name(rows[index]),
+        labels[rows],
+        count,
+        classes,
+        narrowed(reference_of(real, classes, request, is_own=False), request),
+        real,
+    )
+
+
+def real_images(ranks: Ranks, model: SavedModel, request: Request) -> tuple[RunData, bool, Reference]:
+    """What a model might copy, whether those are its training images, and what it is scored against."""
+    own = training_data(ranks, model, request)
+    if "dataset.channels" in request.dataset:
+        raise UserError("--dataset.channels is the model's own, so it cannot be chosen here")
+    real = own if own and request.data is None else named_data(ranks, model.config, request)
+    reference = for_model(reference_of(real, model.classes, request, is_own=request.data is None), request)
+    return own or real, bool(own) or request.data is None, reference
+
+
+def labels_to_draw(model: SavedModel, reference: Reference, request: Request, count: int) -> np.ndarray:
+    """Classes are drawn as often as the real images have them, or a perfect model would not score as they do."""
+    if not model.classes:
+        return np.full(count, -1)
+    if (reference.labels >= 0).any():
+        present = np.unique(reference.labels[reference.labels >= 0])
+        own = np.full(len(reference.classes) + 1, -1)
+        own[present] = class_indices([reference.classes[label] for label in present], model.classes, model.origin)
+        return own[np.resize(reference.labels, count)]
+    if request.classes:
+        return np.resize(class_indices(request.classes, model.classes), count)
+    sizes = [model.class_counts.get(name, 1) for name in model.classes]
+    return in_proportion(np.repeat(np.arange(len(sizes)), sizes), count)[shuffled(count)]
+
+
+def model_candidates(
+    model: SavedModel,
+    pipeline: Pipeline,
+    real: tuple[RunData, bool, Reference],
+    request: Request,
+    seed: int,
+    sampling: Options,
+) -> Candidates:
+    originals, is_training, reference = real
+    # Half of the real images, which leaves the other half to show what a perfect model would score.
+    count = request.count or int(np.clip(len(reference) // 2, FEWEST_IMAGES, MOST_BY_DEFAULT))
+    if not (request.count or request.is_scored):
+        count = max(count, PROVING_SAMPLES)
+    labels = labels_to_draw(model, reference, request, count)
+    wanted = np.unique(labels_to_draw(model, reference, request, max(len(reference), len(model.classes))))
+    if request.classes or not request.is_scored:
+        wanted = np.array(class_indices(request.classes or model.classes, model.classes), np.int64)
+    wanted = wanted[wanted >= 0]
+    missing = class_minimum(request, len(wanted)) - class_sizes(labels, len(model.classes))[wanted]
+    labels = np.concatenate([labels, np.repeat(wanted, missing.clip(min=0))])
+    pipeline, settings = replace(pipeline, label_cycle=labels.tolist()), pipeline.settings(sampling)
+    description = {
+        "source": model.origin,
+        "step": model.step,
+        "seed": seed,
+        "sampling": settings.model_dump(),
+        "is_own_sampling": settings == pipeline.config.sampling,
+        "copies_of": "the training images" if is_training else "the --data images",
+    }
+
+    def draw(indices: np.ndarray) -> np.ndarray:
+        return pipeline.pixels(indices.tolist(), seed, **sampling)
+
+    return Candidates(
+        description, draw, str, labels, count, model.classes, reference, originals, pipeline.batch_size, model
+    )

@@ -1,0 +1,78 @@
+"""`imago compare`: several models, or one under several sampling options, on the same real images and seeds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+
+from trainer.config.flags import Options
+from trainer.config.section import format_size
+from trainer.data.sheets import sheet
+from trainer.errors import UserError
+from trainer.evaluation.features import FeatureNetwork
+from trainer.ranks import Ranks
+from trainer.run.candidates import model_candidates, real_images
+from trainer.run.evaluation import evaluate
+from trainer.run.reference import Request, training_data
+from trainer.sampling.pipeline import Pipeline
+from trainer.storage.saved_model import SavedModel
+
+COLUMNS = 10
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    model: SavedModel
+    sampling: Options
+
+
+def check_comparable(entries: Sequence[Entry]) -> None:
+    def shape(entry: Entry) -> str:
+        config = entry.model.config
+        return f"{format_size(config.image_size)} px in {config.dataset.channels} channels"
+
+    if other := next((entry for entry in entries if shape(entry) != shape(entries[0])), None):
+        raise UserError(
+            f"{entries[0].name} draws {shape(entries[0])} and {other.name} {shape(other)}, so their scores would not "
+            "compare. Sample both into folders, and give each to `imago evaluate` with one --size"
+        )
+
+
+def compare(
+    ranks: Ranks,
+    entries: Sequence[Entry],
+    pipeline_of: Callable[[SavedModel], Pipeline],
+    request: Request,
+    network: FeatureNetwork,
+    seed: int,
+    device: torch.device,
+) -> tuple[list[dict[str, Any]], Image] | None:
+    """The results, and a picture with a row for each. All ranks call it, and the main one gets those."""
+    # Its images are the real ones, and its classes are those that are drawn.
+    leader = min((entry.model for entry in entries), key=lambda model: (not model.classes, not model.run))
+    shared = real_images(ranks, leader, request)
+    shown = request.classes or leader.classes[:COLUMNS]
+    evaluations, tiles, captions = [], [], []
+    for entry in entries:
+        model, pipeline, real = entry.model, pipeline_of(entry.model), shared
+        if model.run and model is not leader:
+            real = (own, True, shared[2]) if (own := training_data(ranks, model, request)) else shared
+        candidates = model_candidates(model, pipeline, real, request, seed, entry.sampling)
+        if evaluation := evaluate(ranks, candidates, request, network, device):
+            evaluation.keep_with_run()
+            evaluations.append((evaluation.result, evaluation.kid))
+            labels = [name for name in shown if name in model.classes] or None
+            tiles.append(pipeline.pixels(range(COLUMNS), seed, labels, **entry.sampling))
+            captions += [f"{entry.name}, step {model.step}", *[""] * (COLUMNS - 1)]
+    if not ranks.is_main:
+        return None
+    kids = [kid for _, kid in evaluations if kid]
+    best, results = min(kids, key=lambda kid: kid.value), []
+    for entry, (result, _), kid in zip(entries, evaluations, kids, strict=True):
+        gap = {"is_best": kid is best, "kid_above_best": (kid - best).value, "kid_above_best_error": (kid - best).error}
+        results.append({"name": entry.name} | result | gap)
+    return results, sheet(np.concatenate(tiles), COLUMNS, captions)
