@@ -263,7 +263,7 @@ def test_decoding_latents_makes_previews_rarer():
 
 def test_minutes_leave_time_for_reviews():
     assert (
-        5500 < steps_in_time(derived(new_config({"minutes": 10}), workload()), workload(), seconds_per_step=0.1) < 5800
+        5400 < steps_in_time(derived(new_config({"minutes": 10}), workload()), workload(), seconds_per_step=0.1) < 5700
     )
 
 

@@ -137,6 +137,14 @@ def test_configurations_splits_and_offline_reuse(server, monkeypatch):
         load("someone/animals", name="wild")
 
 
+def test_a_test_split_can_be_held_out(server, tmp_path, capsys):
+    server.commits = {COMMIT: data_files([100, 200])}
+    whole = train("someone/animals", tmp_path / "whole", "--dataset.name", "pets", "--held-out", "split:test")
+    assert "2 images at 8 px, 1 held out" in capsys.readouterr().err
+    imago("train", "--out", run := rewind(shutil.copytree(whole, tmp_path / "run"), 8))
+    assert_same_end(run, whole)
+
+
 def pins_of(run, out):
     imago("export", run, "--out", out)
     return json.loads((out / "config.json").read_text())["pins"]

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch_fidelity.metric_kid import kid_features_to_metric
 
 import trainer
-from tests.support.runs import assert_same_end, imago, metrics, rewind, train
+from tests.support.runs import assert_same_end, imago, metrics, rewind, tiles, train
 from trainer.config.model import SamplingConfig
 from trainer.evaluation import features
 from trainer.evaluation.tuning import Trial, tuned, vividness
@@ -20,7 +19,7 @@ from trainer.planning import pacing
 from trainer.storage import hub_models
 from trainer.storage.opening import open_model
 from trainer.storage.run_folder import RunFolder
-from trainer.training.callbacks import tuning
+from trainer.training.callbacks import quality
 
 NAMES = "autoguidance", "sigma_min"
 START = SamplingConfig(autoguidance=2, sigma_min=0.1)
@@ -33,7 +32,7 @@ def gaussians(seed, count=256):
 def test_a_trial_has_the_published_kid():
     samples, real = gaussians(0) + 0.3, gaussians(1)
     kid = kid_features_to_metric(samples.double(), real.double(), kid_subset_size=256, kid_subsets=1, verbose=False)
-    assert Trial.of(samples, real, 1, 0).kid == pytest.approx(kid["kernel_inception_distance_mean"])
+    assert Trial.of(samples, real, 1, 0).kid.value == pytest.approx(kid["kernel_inception_distance_mean"])
 
 
 @pytest.mark.parametrize(
@@ -80,7 +79,7 @@ def affordable(monkeypatch):
 def decisive(affordable, monkeypatch):
     """Thumbnails for features, and a judge that prefers whatever it saw last."""
     thumbnails = features.FeatureNetwork("", "", lambda images: F.adaptive_avg_pool2d(images / 255, 2).flatten(1))
-    monkeypatch.setattr(tuning, "dinov2", lambda *_: thumbnails)
+    monkeypatch.setattr(quality, "dinov2", lambda *_: thumbnails)
     monkeypatch.setattr(Trial, "beats", lambda *_: True)
 
 
@@ -97,10 +96,9 @@ def test_the_choice_goes_with_the_model_and_its_last_pictures(shapes, tmp_path, 
     assert sampling_of(run / "checkpoints/step_00000008") == (2.4, 2, 0.1)
     fine_tune = train(shapes, tmp_path / "fine-tune", "--init", tmp_path / "export", "--eval.tune", "", network="")
     assert [RunFolder(each).read_config().sampling.autoguidance for each in (run, fine_tune)] == [2.4, 2.4]
-    final, model = np.asarray(Image.open(run / "samples/final.png")), trainer.load(run, precision="fp32")
-    tiles = np.lib.stride_tricks.sliding_window_view(final.astype(int), (8, 8, 3))
+    first, model = tiles(run / "samples/final.png")[0, 0], trainer.load(run, precision="fp32")
     for options, is_shown in (({}, True), ({"sigma_min": 0.1}, False)):
-        assert (abs(tiles - model.pixels([0], **options)[0]).max(axis=(3, 4, 5)).min() <= 1) == is_shown
+        assert (abs(first - model.pixels([0], **options)[0]).max() <= 1) == is_shown
 
 
 def test_it_is_repeated_after_a_kill_and_gives_way_to_the_user(shapes, tmp_path, decisive):

@@ -48,7 +48,7 @@ class Config(Section):
     data: Annotated[Annotated[str, Field(min_length=1)] | None, Mark.LOCATES, Mark.PATH] = None
     """A folder, zip, Parquet, WebDataset or Hub data set. Without it, butterflies drawn by code."""
     held_out: Annotated[Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")] | None, Mark.PATH] = None
-    """How many images to keep out of training, or a source of other images, for measuring the model."""
+    """How many images to keep out of training to measure the model, a source of others, or split:NAME of the data."""
     size: Annotated[Size | None, Mark.INHERITED] = None
     """Image side, or height x width. By default 64, and 32 for the built-in butterflies."""
     batch: PositiveInt | None = None

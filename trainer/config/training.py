@@ -2,9 +2,19 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from trainer.config.section import Mark, Probability, Section, comma_separated
+
+FEWEST_TO_SCORE = 8
 
 
 class OptimizerConfig(Section):
@@ -67,11 +77,19 @@ class PreviewConfig(Section):
     """How many of the last denoising steps the picture at the end spans; 0 draws none."""
 
 
+def _enough_to_score(count: int) -> int:
+    if count and count < FEWEST_TO_SCORE:
+        raise ValueError(f"expected 0, or at least {FEWEST_TO_SCORE} samples")
+    return count
+
+
 class EvalConfig(Section):
     every: NonNegativeInt | None = None
     """Measure the held-out error and copying every this many steps; 0 only at the end."""
     count: NonNegativeInt | None = None
     """Images in each measurement; 0 turns it off."""
+    quality: Annotated[int, AfterValidator(_enough_to_score)] | None = None
+    """Samples for KID and recall at every evaluation; 0 never. By default, as often as fits 3% of the time."""
     tune: Annotated[tuple[Literal["autoguidance", "guidance", "sigma_min"], ...], BeforeValidator(comma_separated)] = ()
     """Sampling options to choose by measurement at the end of a long run. The default recipe lists all three."""
 

@@ -4,6 +4,7 @@ import base64
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,20 +12,28 @@ import jinja2
 
 from trainer.data.order import evenly_spaced
 from trainer.evaluation.held_out import NOISE_LEVELS
-from trainer.evaluation.verdict import verdict_of, warnings_of
-from trainer.files import replacing
+from trainer.evaluation.tables import with_interval
+from trainer.evaluation.verdict import findings_of, warnings_of
+from trainer.files import read_json, replacing, write_json
+from trainer.storage.checkpoint import published
+from trainer.storage.copy_history import CopyHistory, class_tallies, copying_in_scores, records_of, standing_record
+from trainer.storage.copy_tally import Tally
 from trainer.storage.run_folder import Row, RunFolder
 
 T = TypeVar("T")
 MOST_POINTS, MOST_PREVIEWS = 400, 8
+MOST_CLASSES, MOST_CLASS_LINES = 100, 5
+COPIES = "Share of samples that are near-copies"
 CHARTS = {
+    "KID of the samples; lower is better": {"kid": "KID"},
+    "Recall; higher is more varied": {"recall": "recall"},
     "Denoising error": {
         "held_out_error": "held out",
         "train_error": "training",
         "held_out_error_raw": "held out, no EMA",
     },
     "Held-out error by noise level": {f"held_out_error_at_{sigma}": f"σ {sigma}" for sigma in NOISE_LEVELS},
-    "Share of samples that are near-copies": {"copy_rate": "copy rate"},
+    COPIES: {"copy_rate": "all that were checked"},
     "Novelty of the samples, and regularisation": {"novelty": "novelty", "regularization": "regularisation"},
     "Training loss": {"loss": "loss"},
     "Learning rate": {"learning_rate": "learning rate"},
@@ -41,12 +50,28 @@ class Chart:
     ticks: dict[float, str]
 
 
+def class_series(rows: Sequence[Row]) -> dict[str, list[tuple[int, float]]]:
+    """Of the classes that have copied most."""
+    records = records_of(rows).values()
+    worst = sorted(
+        ((tally.rate, name) for record in records for name, tally in record.copying_classes.items()), reverse=True
+    )
+    return {
+        f"class {name}": [
+            (record.step, record.copy_classes[name].rate) for record in records if name in record.copy_classes
+        ]
+        for name in list(dict.fromkeys(name for _, name in worst))[:MOST_CLASS_LINES]
+    }
+
+
 def chart(title: str, rows: Sequence[Row]) -> Chart | None:
     series = {label: [(row["step"], row[key]) for row in rows if key in row] for key, label in CHARTS[title].items()}
+    if title == COPIES:
+        series |= class_series(rows)
     if not (values := [value for points in series.values() for _, value in points]):
         return None
     scale, unscale = (math.log, math.exp) if title in LOGARITHMIC else (float, float)
-    low = scale(min(values)) if title in LOGARITHMIC else 0.0
+    low = scale(min(values)) if title in LOGARITHMIC else min(0.0, *values)
     span = scale(max(values)) - low or 1.0
     lines = {
         label: [(step / rows[-1]["step"], (scale(value) - low) / span) for step, value in spread(points, MOST_POINTS)]
@@ -66,19 +91,91 @@ def embedded(path: Path) -> str | None:
     )
 
 
-def write_report(folder: RunFolder, rows: Sequence[Row], facts: dict[str, str], classes: Sequence[str]) -> None:
-    previews = [row["step"] for row in rows if folder.preview(row["step"]).exists()]
+def write_summary(
+    folder: RunFolder, facts: dict[str, str], class_counts: dict[str, int], notes: list[str], file_notes: list[str]
+) -> None:
+    """What the report says of the run and its data. Only `file_notes` may name files."""
+    content = {"facts": facts, "class_counts": class_counts, "notes": notes, "file_notes": file_notes}
+    write_json(folder.summary_file, content)
+
+
+def class_rows(counts: dict[str, int], rows: Sequence[Row], scores: Sequence[Row]) -> tuple[int | None, list[Row]]:
+    """The step that was last measured, and its classes, with those that copy first."""
+    record = standing_record(rows)
+    step, tallies = (record.step, dict(record.copy_classes)) if record else (None, {})
+    figures: dict[str, Row] = {}
+    for score in (score for score in scores if score["step"] == step and score["is_own_sampling"]):
+        for name, each in score["by_class"].items():
+            if "kid" in each and each["count"] >= figures.get(name, each)["count"]:
+                figures[name] = each
+        for name, tally in class_tallies(score).items():
+            tallies[name] = max(tallies.get(name, tally), tally, key=lambda each: (each.is_copying, each.samples))
+    names = sorted(counts or tallies, key=lambda name: not (name in tallies and tallies[name].is_copying))
+    return step, [
+        {"name": name, "images": counts.get(name), "tally": tallies.get(name), "score": figures.get(name)}
+        for name in names
+    ]
+
+
+def handed_out(folder: RunFolder, rows: Sequence[Row], step: int) -> str | None:
+    """Said only where it is not the newest."""
+    record = records_of(rows).get(step)
+    if not record or record.passes or not (config := folder.read_config()) or not config.regularize:
+        return None
+    if (chosen := CopyHistory.of(folder, config.sampling).choice({*published(folder.checkpoints), step})) == step:
+        return None
+    return (
+        f"Step {step} is not cleared of copying, so commands take the checkpoint of step {chosen} unless you pass "
+        "--newest. `imago sample --newest --no-copies` leaves the copies out."
+    )
+
+
+def last_step_without_copies(rows: Sequence[Row], scores: Sequence[Row]) -> float:
+    """Later samples may show training images. Copying can have begun at any step since the check before."""
+    records = records_of(rows)
+    found = [step for step, record in records.items() if record.is_over_limit]
+    for score in (score for score in scores if "copies" in score):
+        found += [score["step"]] if score["copying_classes"] or Tally.from_figures(score).is_copying else []
+    return max((step for step in records if step < min(found)), default=0) if found else math.inf
+
+
+@cache
+def template() -> jinja2.Template:
     templates = jinja2.Environment(loader=jinja2.PackageLoader("trainer.evaluation", "."), autoescape=True)
-    page = templates.get_template("report.html").render(
+    return templates.get_template("report.html")
+
+
+def write_report(folder: RunFolder, rows: Sequence[Row], shared_as: Path | None = None) -> None:
+    """A page that is `shared_as` another file shows no training image, copy of one, or file name."""
+    summary, scores, step = read_json(folder.summary_file), folder.scores(), rows[-1]["step"] if rows else 0
+    last_shown = last_step_without_copies(rows, scores) if shared_as else math.inf
+    previews = [row["step"] for row in rows if row["step"] <= last_shown and folder.preview(row["step"]).exists()]
+    pictures = [
+        *(["final", "trajectory"] if step <= last_shown else []),
+        *([] if shared_as else ["real", "neighbours"]),
+    ]
+    measured_step, classes = class_rows(summary.get("class_counts", {}), rows, scores)
+    findings, count = findings_of(rows), len(warnings_of(rows))
+    record = standing_record(rows)
+    later = None if record and record.is_over_limit else copying_in_scores(folder, step)
+    page = template().render(
         name=folder.path.resolve().name,
-        facts=facts,
-        classes=classes,
-        step=rows[-1]["step"] if rows else 0,
-        verdict=verdict_of(rows),
-        is_warning=bool(warnings_of(rows)),
+        facts=summary.get("facts", {}),
+        notes=summary.get("notes", []),
+        file_notes=[] if shared_as else summary.get("file_notes", []),
+        step=step,
+        warnings=[*findings[:count], *filter(None, [later, handed_out(folder, rows, step)])],
+        findings=findings[count:],
+        classes=classes[:MOST_CLASSES],
+        more_classes=len(classes[MOST_CLASSES:]),
+        measured_step=measured_step,
+        scores=[(score, Tally.from_figures(score) if "copies" in score else None) for score in scores],
+        with_interval=with_interval,
+        is_shared=bool(shared_as),
+        hides_samples=step > last_shown,
         charts=list(filter(None, (chart(title, rows) for title in CHARTS))),
         previews={step: embedded(folder.preview(step)) for step in spread(previews, MOST_PREVIEWS)},
-        **{name: embedded(folder.picture(name)) for name in ("final", "trajectory", "real", "neighbours")},
+        **{name: embedded(folder.picture(name)) for name in pictures},
     )
-    with replacing(folder.report_file) as partial:
+    with replacing(shared_as or folder.report_file) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")

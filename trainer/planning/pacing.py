@@ -11,31 +11,51 @@ from itertools import count, takewhile
 
 from trainer.config.flags import Options
 from trainer.config.run import Plan
+from trainer.config.training import FEWEST_TO_SCORE
+from trainer.evaluation.copies import MOST_IMAGES_IN_MEMORY, SIDE
 from trainer.evaluation.features import dinov2_side
-from trainer.planning.sizing import Workload, flops_per_image, step_seconds, steps_of_epochs
+from trainer.planning.sizing import Workload, step_seconds, steps_of_epochs
 from trainer.sampling.pipeline import sampling_batch
 from trainer.storage.copy_history import SAFE_PASSES
+from trainer.storage.copy_tally import PROVING_SAMPLES
 
 PREVIEW_SHARE, EVALUATION_SHARE, MOST_REVIEWS = 0.015, 0.0175, 25
 FINAL_PREVIEW_SHARE, FINAL_COUNTS = 0.03, (32, 24, 16, 8)
 FIRST_CHECK_STEP, CHECK_SPACING = 64, 2**0.5
-CHECK_SAMPLES, MOST_SAMPLES = 192, 960  # with no copy among the first, the rate is shown to be under the limit
+CHECK_SAMPLES = PROVING_SAMPLES
 CHECK_SHARE, OVERRUN_SHARE, MOST_CHECK_STEPS = 0.2, 0.025, 50
+ROUTINE_SHARE, LAST_CHECK_SHARE = 0.015, 0.1  # of the steps so far, to clear each class by its own samples
+QUALITY_SHARE, MOST_QUALITY_CHECKS, MOST_REFERENCE_IMAGES = 0.03, 10, 1024
+QUALITY_PLANS = (1024, 4), (512, 4), (256, 4), (128, 3), (64, 2), (32, 1)  # samples, if they fit so many times
 ERROR_CALLS = 3 * 6  # three sets of weights or images, at six noise levels
 TUNING_SHARE, TUNING_COUNTS, FEWEST_IMAGES_TO_TUNE = 0.03, (1024, 512, 256), 100
 DINOV2_LOADING_SECONDS = 5
-DINOV2_FLOPS = {112: 7e9, 224: 28e9}  # by its side, and weighted for running in fp32
+DINOV2_FLOPS = {112: 2.5e9, 224: 10e9}  # by its side
 GUIDED_SHARE = 0.6  # of a sampler's steps
 DECODER_FLOPS_PER_PIXEL = 1e7  # of Stable Diffusion's autoencoder
+# Estimates for a GPU, where a step can take less time than any of these: an eager call of the network, however small,
+# and the host's work on a preview or an evaluation, which is the save, the pictures and the report.
+EAGER_CALL_SECONDS, PREVIEW_SECONDS, EVALUATION_SECONDS = 0.004, 0.1, 0.3
+# Measured on one core: the KID and recall of a sample, and the pixels that are read and shrunk in a second.
+SCORING_SECONDS, SEARCHED_BYTES_PER_SECOND = 4e-4, 1e9
+# The search for copies compares a sample with each image and aligns it with a few. A GPU waits for the launches.
+COMPARING_FLOPS, ALIGNING_FLOPS, SEARCH_SECONDS = 5e4, 1.5e8, 0.05
 
 
 def step_cost(config: Plan, workload: Workload) -> float:
     return 3 * config.batch / workload.ranks
 
 
+def cost_of_seconds(config: Plan, workload: Workload, seconds: float) -> float:
+    return seconds / step_seconds(config, workload) * step_cost(config, workload)
+
+
+def gpu_overhead(config: Plan, workload: Workload, seconds: float) -> float:
+    return cost_of_seconds(config, workload, seconds) if workload.on_gpu else 0
+
+
 def passes_per_call(config: Plan, workload: Workload, count: int) -> float:
-    """On a GPU an eager call is never quick, however small."""
-    return max(count, step_cost(config, workload) / 2) if workload.on_gpu and count else count
+    return max(count, gpu_overhead(config, workload, EAGER_CALL_SECONDS)) if count else 0
 
 
 def largest_share(workload: Workload, count: int) -> int:
@@ -50,7 +70,7 @@ def preview_cost(config: Plan, workload: Workload, count: int) -> float:
     passes = 1 + (workload.classes > 0 and sampling.guidance != 1) + GUIDED_SHARE * (sampling.autoguidance != 1)
     calls = sampling.steps * passes * (1 + (sampling.sampler == "heun"))
     decoding = DECODER_FLOPS_PER_PIXEL * math.prod(config.image_size) if config.model.autoencoder else 0
-    return calls * passes_per_call(config, workload, count) + count * decoding / (flops_per_image(config, workload) / 3)
+    return calls * passes_per_call(config, workload, count) + cost_of_flops(config, workload, count * decoding)
 
 
 def check_sampling(config: Plan) -> Options:
@@ -58,8 +78,33 @@ def check_sampling(config: Plan) -> Options:
     return {"sampler": "dpmpp-2m-sde", "steps": 24} if config.sampling.steps > MOST_CHECK_STEPS else {}
 
 
-def check_cost(config: Plan, workload: Workload, count: int) -> float:
+def drawing_cost(config: Plan, workload: Workload, count: int) -> float:
     return preview_cost(config.with_sampling(check_sampling(config)), workload, count)
+
+
+def cost_of_flops(config: Plan, workload: Workload, flops: float) -> float:
+    """On one rank, while the others wait."""
+    return cost_of_seconds(config, workload, flops * workload.ranks / workload.flops)
+
+
+def is_searched_quickly(workload: Workload) -> bool:
+    """A search of a larger set costs many steps, and it is not copied in a few passes."""
+    return workload.distinct_images <= MOST_IMAGES_IN_MEMORY
+
+
+def search_cost(config: Plan, workload: Workload, count: int) -> float:
+    if not count:
+        return 0
+    images, pixels = workload.distinct_images, math.prod(config.image_size)
+    share = min(1, pixels / SIDE**2)
+    read = images * config.dataset.channels * (share * SIDE**2 if is_searched_quickly(workload) else pixels)
+    seconds = read / SEARCHED_BYTES_PER_SECOND + SEARCH_SECONDS * workload.on_gpu
+    flops = count * share * (images * COMPARING_FLOPS + ALIGNING_FLOPS)
+    return cost_of_seconds(config, workload, seconds) + cost_of_flops(config, workload, flops)
+
+
+def check_cost(config: Plan, workload: Workload, count: int) -> float:
+    return drawing_cost(config, workload, count) + search_cost(config, workload, count)
 
 
 def safe_steps(config: Plan, workload: Workload) -> float:
@@ -73,13 +118,92 @@ def check_steps(config: Plan, workload: Workload, until: float) -> Iterator[int]
     return takewhile(lambda step: config.regularize and step <= until, steps)
 
 
-def most_check_samples(config: Plan, workload: Workload, step: int) -> int:
-    """A checkpoint that is not cleared is lost to the user, which is worth some time, if the budget has it left."""
-    steps = CHECK_SHARE * step
+def ends_with_check(config: Plan, workload: Workload, steps: int) -> bool:
+    """Even a run that is not protected must not end on the word of a few samples."""
+    return (config.regularize or config.eval.count != 0) and steps >= safe_steps(config, workload)
+
+
+def samples_in_steps(config: Plan, workload: Workload, steps: float) -> int:
+    """How many more a check can draw in the time of so many steps."""
+    return CHECK_SAMPLES * int(steps * step_cost(config, workload) / check_cost(config, workload, CHECK_SAMPLES))
+
+
+def last_check_samples(config: Plan, workload: Workload, steps: float) -> int:
+    """Those that a budget sets aside for clearing each class of the last checkpoint, beyond the first round."""
+    return min(
+        CHECK_SAMPLES * max(0, workload.classes - 1), samples_in_steps(config, workload, LAST_CHECK_SHARE * steps)
+    )
+
+
+def further_check_samples(config: Plan, workload: Workload, step: int, is_routine: bool) -> int:
+    """A checkpoint that is not cleared is lost to the user, which is worth some time, if the budget has it left.
+
+    A routine check only has classes left that show no sign of copying.
+    """
+    steps = (ROUTINE_SHARE if is_routine else CHECK_SHARE) * step
     if config.minutes and config.steps:
         steps = min(steps, OVERRUN_SHARE * step + (config.steps - step) / 2)
-    further = steps * step_cost(config, workload) / check_cost(config, workload, CHECK_SAMPLES)
-    return min(MOST_SAMPLES, CHECK_SAMPLES * (1 + int(further)))
+    set_aside = last_check_samples(config, workload, step) if step == config.steps else 0
+    return set_aside + samples_in_steps(config, workload, steps)
+
+
+def features_cost(config: Plan, workload: Workload, count: int) -> float:
+    return cost_of_flops(config, workload, count * DINOV2_FLOPS[dinov2_side(config.image_size)])
+
+
+def scoring_cost(config: Plan, workload: Workload, count: int) -> float:
+    return features_cost(config, workload, count) + cost_of_seconds(config, workload, count * SCORING_SECONDS)
+
+
+def reference_count(workload: Workload, samples: int) -> int:
+    """Of the training images that so many samples are scored against."""
+    return min(workload.distinct_images, MOST_REFERENCE_IMAGES, 2 * samples)
+
+
+def setup_cost(config: Plan, workload: Workload, count: int) -> float:
+    """Of loading the feature network, and of the real images' features."""
+    loading = cost_of_seconds(config, workload, DINOV2_LOADING_SECONDS)
+    return loading + features_cost(config, workload, reference_count(workload, count))
+
+
+def quality_cost(config: Plan, workload: Workload, count: int) -> float:
+    return drawing_cost(config, workload, count) + scoring_cost(config, workload, count)
+
+
+def quality_plan(config: Plan, workload: Workload, steps: float) -> tuple[int, int]:
+    """How many samples a run of so many steps scores, and how many times at most."""
+    options = config.eval
+    if options.quality == 0 or options.count == 0 or workload.distinct_images < FEWEST_TO_SCORE:
+        return 0, 0
+    if options.quality:
+        return options.quality, sys.maxsize
+    allowed = QUALITY_SHARE * steps * step_cost(config, workload)
+
+    def times(count: int) -> int:
+        return int((allowed - setup_cost(config, workload, count)) / quality_cost(config, workload, count))
+
+    fitting = (count for count, fewest in QUALITY_PLANS if times(count) >= fewest)
+    return next(((count, min(times(count), MOST_QUALITY_CHECKS)) for count in fitting), (0, 0))
+
+
+def quality_steps(config: Plan, workload: Workload, steps: int) -> list[int]:
+    """When a run of so many steps scores its samples: at some of its evaluations, evenly spread, and at its end."""
+    _, times = quality_plan(config, workload, steps)
+    if times and config.eval.quality:
+        period = config.eval.every or steps
+        return sorted({*range(period, steps, period), *check_steps(config, workload, steps), steps})
+    if times < 2 or config.eval.every == 0:
+        return [steps] if times else []
+    every = config.eval.every or 1  # while a budget in minutes is still being timed
+    period = every * math.ceil(steps / times / every)
+    return [*range(period, steps - period // 4, period), steps]
+
+
+def remaining_quality_cost(config: Plan, workload: Workload, steps: int, since: int) -> float:
+    count, _ = quality_plan(config, workload, steps)
+    due = quality_steps(config, workload, steps)
+    setup = setup_cost(config, workload, count) if due and due[0] > since else 0
+    return setup + sum(step > since for step in due) * quality_cost(config, workload, count)
 
 
 def final_count(config: Plan, workload: Workload, steps: float) -> int:
@@ -102,13 +226,14 @@ def tunable(config: Plan, workload: Workload) -> list[str]:
     return [name for name in has_effect if has_effect[name] and name in config.eval.tune]
 
 
-def tuning_cost(config: Plan, workload: Workload, count: int) -> float:
+def tuning_cost(config: Plan, workload: Workload, steps: float, count: int) -> float:
     if not count:
         return 0
-    loading = DINOV2_LOADING_SECONDS / step_seconds(config, workload) * step_cost(config, workload)
-    features = count * DINOV2_FLOPS[dinov2_side(config.image_size)] / (flops_per_image(config, workload) / 3)
     trials = 1 + 2 * len(tunable(config, workload))
-    return loading + features + trials * (preview_cost(config, workload, count) + features)
+    each = preview_cost(config, workload, count) + scoring_cost(config, workload, count)
+    if steps >= safe_steps(config, workload):
+        each += search_cost(config, workload, count)
+    return setup_cost(config, workload, count) + trials * each
 
 
 def tuning_count(config: Plan, workload: Workload, steps: float) -> int:
@@ -116,22 +241,22 @@ def tuning_count(config: Plan, workload: Workload, steps: float) -> int:
     if not tunable(config, workload) or workload.distinct_images < FEWEST_IMAGES_TO_TUNE:
         return 0
     allowed = TUNING_SHARE * steps * step_cost(config, workload)
-    return next((count for count in TUNING_COUNTS if tuning_cost(config, workload, count) <= allowed), 0)
+    return next((count for count in TUNING_COUNTS if tuning_cost(config, workload, steps, count) <= allowed), 0)
 
 
 def evaluation_cost(config: Plan, workload: Workload, count: int) -> float:
-    error_calls = math.ceil(ERROR_CALLS / workload.ranks)
-    return check_cost(config, workload, count) + error_calls * passes_per_call(config, workload, count)
+    errors = math.ceil(ERROR_CALLS / workload.ranks) * passes_per_call(config, workload, count)
+    return errors + (check_cost(config, workload, count) if is_searched_quickly(workload) else 0)
 
 
-def closing_steps(config: Plan, workload: Workload, steps: float, since: int = 0) -> float:
-    """How many steps would take as long as the checks after `since`, and all that is done at the end of so many."""
+def closing_steps(config: Plan, workload: Workload, steps: int, since: int = 0) -> float:
+    """How many steps would take as long as the checks and scores after `since`, and all that ends so many."""
     checks = sum(step > since for step in check_steps(config, workload, steps))
-    checks += config.regularize and steps >= safe_steps(config, workload)
-    cost = checks * check_cost(config, workload, CHECK_SAMPLES) + evaluation_cost(
-        config, workload, config.eval.count or 0
-    )
-    cost += tuning_cost(config, workload, tuning_count(config, workload, steps))
+    if ends_with_check(config, workload, steps):
+        checks += 1 + last_check_samples(config, workload, steps) // CHECK_SAMPLES
+    cost = checks * check_cost(config, workload, CHECK_SAMPLES) + remaining_quality_cost(config, workload, steps, since)
+    cost += evaluation_cost(config, workload, config.eval.count or 0)
+    cost += tuning_cost(config, workload, steps, tuning_count(config, workload, steps))
     return (cost + preview_cost(config, workload, final_count(config, workload, steps))) / step_cost(config, workload)
 
 
@@ -152,14 +277,18 @@ def with_intervals(config: Plan, workload: Workload) -> Plan:
     per_image = evaluation_cost(config, workload, 256) / 256
     config = config.filled({"eval.count": int(min(256, max(16, EVALUATION_SHARE * whole / (10 * per_image))))})
 
-    def interval(share: float, cost: float) -> int:
-        times = min(MOST_REVIEWS, int(share * whole / max(cost, 1)))
+    def interval(share: float, cost: float, seconds: float) -> int:
+        times = min(MOST_REVIEWS, int(share * whole / max(cost + gpu_overhead(config, workload, seconds), 1)))
         return math.ceil(steps / times / config.log.every) * config.log.every if times > 1 else 0
 
     return config.filled(
         {
-            "preview.every": interval(PREVIEW_SHARE, preview_cost(config, workload, config.preview.count)),
-            "eval.every": interval(EVALUATION_SHARE, evaluation_cost(config, workload, config.eval.count or 0)),
+            "preview.every": interval(
+                PREVIEW_SHARE, preview_cost(config, workload, config.preview.count), PREVIEW_SECONDS
+            ),
+            "eval.every": interval(
+                EVALUATION_SHARE, evaluation_cost(config, workload, config.eval.count or 0), EVALUATION_SECONDS
+            ),
         }
     )
 

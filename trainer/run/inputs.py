@@ -71,6 +71,7 @@ def open_inputs(
     check_network(config, network, codec.stride)  # before the images take their time
     data, data_pins = pinned_data(ranks, config, checkpoint, folder)
     recorded = {"classes": data.selection.classes, "data_fingerprint": data.fingerprint, "scheduler": scheduler}
+    recorded["class_counts"] = data.class_counts
     return Inputs(config, source, network, codec, data, recorded | {"pins": pins | codec_pins | data_pins})
 
 

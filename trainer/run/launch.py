@@ -6,9 +6,10 @@ import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
 from copy import deepcopy
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 
@@ -19,14 +20,16 @@ from trainer.config.run import Plan
 from trainer.config.section import format_size
 from trainer.data.augmentation import AUGMENTATIONS
 from trainer.data.image_list import write_list
-from trainer.data.pictures import grid, save_picture
-from trainer.evaluation.layouts import COLUMNS
+from trainer.data.pictures import save_picture
+from trainer.evaluation.layouts import real_sheet
+from trainer.evaluation.report import write_summary
 from trainer.models.layers import ConditionEmbedding
 from trainer.models.registry import Constructor
 from trainer.planning.pacing import safe_steps
 from trainer.planning.sizing import Workload, compiles, passes
 from trainer.ranks import Ranks
 from trainer.run.apple_gpu import check_against_cpu
+from trainer.run.data_notes import data_notes
 from trainer.run.devices import build_accelerator, own_accelerate_state, own_compiler_cache
 from trainer.run.dry_run import dry_run
 from trainer.run.fine_tuning import inherited_weights
@@ -50,6 +53,7 @@ from trainer.training.callbacks.log import Log
 from trainer.training.callbacks.pace import Pace
 from trainer.training.callbacks.previews import Preview
 from trainer.training.callbacks.profiling import Profile
+from trainer.training.callbacks.quality import Quality, Scorer
 from trainer.training.callbacks.record import Record
 from trainer.training.callbacks.remeasuring import remeasure
 from trainer.training.callbacks.trackers import Tracker
@@ -108,6 +112,8 @@ def launch(
         checkpoints = Checkpoints(workplace, claim, stop, ranks, workload, provenance)
         for title, value in (summary(trainer, inputs) | ({} if trial else {"Folder": str(folder.path)})).items():
             logger.info("%-10s %s", title, value)
+        for note in data_notes(inputs.data):
+            logger.warning("%s", note)
         if trial:
             try_out(trainer, checkpoints, inputs)
             return None
@@ -130,7 +136,7 @@ def build_trainer(
     has_callbacks: bool,
 ) -> Trainer:
     data, codec, classes = inputs.data, inputs.codec, inputs.data.selection.classes
-    examples = encoded(ranks, codec, data.train, data.images, accelerator.device)
+    examples = encoded(ranks, codec, data.listed_train, data.images, accelerator.device).subset(data.epoch)
     torch.default_generator.manual_seed(plan.seed)
     denoiser = build_denoiser(plan, inputs.network, codec, classes)
     if is_fresh:
@@ -156,28 +162,39 @@ def own_callbacks(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) ->
     folder, workload, run_id = checkpoints.folder, checkpoints.workload, checkpoints.provenance["wandb_id"]
     data, device = inputs.data, trainer.model.device
     held_out = encoded(trainer.ranks, inputs.codec, data.held_out, data.held_images, device)
-    evaluate = Evaluate(folder, workload, held_out, data.held_out_fingerprint)
-    copy_check = CopyCheck(folder, data.distinct_train, data.held_out, workload, device)
+    train = trainer.examples.subset(np.arange(len(data.listed_train)))
+    evaluate = Evaluate(folder, workload, train, held_out, data.held_out_fingerprint)
+    scorer = Scorer(data.distinct_train, workload, device, trainer.plan.precision, checkpoints.interrupt)
+    quality = Quality(folder, workload, scorer, data.fingerprint)
+    copy_check = CopyCheck(
+        folder, data.distinct_train, data.held_out, data.risk, workload, device, checkpoints.interrupt
+    )
 
     def describe_images() -> None:
         write_list(folder.images_file, data.selection, data.images, data.held_images)
-        save_picture(grid(data.train.spread(32).gather().numpy(), COLUMNS), folder.picture("real"))
+        save_picture(real_sheet(data.distinct_train, data.selection.classes), folder.picture("real"))
+
+    notes = cache(lambda: (data_notes(data), data.images.summary()))
+
+    def describe_run() -> None:
+        write_summary(folder, summary(trainer, inputs), data.class_counts, *notes())
 
     def prepare_folder() -> None:
         trainer.ranks.from_main(partial(folder.update_status, safe_steps=safe_steps(trainer.plan, workload)))
         if trainer.step:
-            remeasure(trainer, evaluate, copy_check)
+            remeasure(trainer, evaluate, quality, copy_check)
         else:
             trainer.ranks.from_main(describe_images)
 
     return [
-        Record(folder, checkpoints.claim, run_id, partial(summary, trainer, inputs), prepare_folder),
+        Record(folder, checkpoints.claim, run_id, describe_run, prepare_folder),
         *(Tracker(name, folder, run_id) for name in dict.fromkeys(trainer.plan.log.trackers)),
         checkpoints,
         Log(),
         Profile(folder, trainer.plan.profile),
         evaluate,
-        Tune(workload, copy_check),
+        quality,
+        Tune(workload, scorer, copy_check),
         copy_check,
         Preview(folder, workload),
         Pace(workload),
@@ -196,7 +213,7 @@ def try_out(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) -> None:
 def summary(trainer: Trainer, inputs: Inputs) -> dict[str, str]:
     plan, data, classes = trainer.plan, inputs.data, len(trainer.model.classes)
     source = Path(plan.data).name if plan.data else "built-in butterflies"
-    images = f"{len(data.train):,} images at {format_size(plan.size)} px, {len(data.held_out)} held out"
+    images = f"{len(data.listed_train):,} images at {format_size(plan.size)} px, {len(data.held_out)} held out"
     parameters = sum(parameter.numel() for parameter in trainer.denoiser.parameters())
     budget = f"{plan.steps:,} steps" if plan.steps else f"{plan.minutes:g} minutes"
     if plan.epochs and not plan.steps:

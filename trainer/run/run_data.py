@@ -11,6 +11,7 @@ import numpy as np
 from trainer.config.dataset import DatasetConfig
 from trainer.config.run import Config
 from trainer.data.batches import Examples
+from trainer.data.classes import balancing_repeats, members
 from trainer.data.entries import content_id
 from trainer.data.image_list import ImageList
 from trainer.data.image_set import ImageSet
@@ -18,11 +19,13 @@ from trainer.data.prepare import prepare
 from trainer.data.recovery import Origin
 from trainer.data.selection import Part, Selection, fingerprint_of, select
 from trainer.errors import UserError
+from trainer.evaluation.class_risk import ClassRisk
 from trainer.ranks import Ranks
 from trainer.run.recall import recall
 from trainer.storage.saved_model import Pins
 
 logger = logging.getLogger(__name__)
+SPLIT = "split:"  # and then the split of the data that is held out
 
 
 def prepared(ranks: Ranks, source: str | None, size: tuple[int, int], options: DatasetConfig) -> ImageSet:
@@ -47,7 +50,10 @@ def prepared(ranks: Ranks, source: str | None, size: tuple[int, int], options: D
 def origins(config: Config) -> dict[str, Origin]:
     """By option: the data, and the held-out images if they have a source of their own."""
     found = {"data": Origin(config.data, config.image_size, config.dataset)}
-    if isinstance(config.held_out, str):
+    if isinstance(config.held_out, str) and config.held_out.startswith(SPLIT):
+        split = config.dataset.model_copy(update={"split": config.held_out.removeprefix(SPLIT)})
+        found["held_out"] = Origin(config.data, config.image_size, split)
+    elif isinstance(config.held_out, str):
         whole = config.dataset.model_copy(update={"name": None, "split": None, "revision": None})
         found["held_out"] = Origin(config.held_out, config.image_size, whole)
     return found
@@ -60,6 +66,7 @@ class RunData:
     selection: Selection
     fingerprint: str
     """Of the training files and labels with which the run began, even if some have been lost since."""
+    is_balanced: bool = False
 
     @classmethod
     def chosen(cls, ranks: Ranks, config: Config) -> "RunData":
@@ -68,7 +75,8 @@ class RunData:
         images, held_images, count = sets[0], sets[-1], config.held_out if isinstance(config.held_out, int) else None
         selection = ranks.from_main(lambda: select(images, held_images, count))
         train = selection.train
-        return cls(images, held_images, selection, fingerprint_of(images.ids[train.rows], train.labels))
+        fingerprint = fingerprint_of(images.ids[train.rows], train.labels)
+        return cls(images, held_images, selection, fingerprint, config.dataset.balance)
 
     @classmethod
     def recalled(
@@ -95,7 +103,8 @@ class RunData:
             raise UserError(f"{file}, the list of the run's images, is empty")
         parts = (Part(rows[use], labels[use]) for use in (~is_held_out & (rows >= 0), is_held_out & (rows >= 0)))
         fingerprint = fingerprint_of(ids[~is_held_out], labels[~is_held_out])
-        return cls(images, sets.get("held_out") or images, Selection(listed.classes, *parts), fingerprint)
+        selection = Selection(listed.classes, *parts)
+        return cls(images, sets.get("held_out") or images, selection, fingerprint, config.dataset.balance)
 
     @cached_property
     def held_out_fingerprint(self) -> str:
@@ -106,8 +115,25 @@ class RunData:
         )
 
     @cached_property
-    def train(self) -> Examples:
+    def listed_train(self) -> Examples:
+        """Each training file once."""
         return self.selection.train.of(self.images)
+
+    @cached_property
+    def showings(self) -> np.ndarray:
+        """How often an epoch shows each of `listed_train`."""
+        return balancing_repeats(self.listed_train.labels, len(self.selection.classes) if self.is_balanced else 0)
+
+    @cached_property
+    def epoch(self) -> np.ndarray:
+        """Indices into `listed_train`: all of it in order, and then the repeats that balance the classes."""
+        once = np.arange(len(self.listed_train))
+        return np.concatenate([once, np.repeat(once, self.showings - 1)])
+
+    @cached_property
+    def train(self) -> Examples:
+        """What an epoch shows."""
+        return self.listed_train.subset(self.epoch)
 
     @cached_property
     def held_out(self) -> Examples:
@@ -115,10 +141,33 @@ class RunData:
 
     @cached_property
     def distinct_train(self) -> Examples:
-        _, first = np.unique(self.images.looks[self.train.rows], return_index=True)
-        return self.train.subset(first)
+        _, first = np.unique(self.images.looks[self.listed_train.rows], return_index=True)
+        return self.listed_train.subset(first)
 
     @cached_property
+    def class_counts(self) -> dict[str, int]:
+        """Of different training images."""
+        classes, train = self.selection.classes, self.listed_train
+        looks, groups = self.images.looks[train.rows], members(train.labels)
+        return {name: len(np.unique(looks[groups.get(label, [])])) for label, name in enumerate(classes)}
+
+    @cached_property
+    def repeats_by_label(self) -> dict[int, int]:
+        """How often an epoch shows each class's most repeated images, not counting a hundredth of its showings."""
+        _, look = np.unique(self.images.looks[self.listed_train.rows], return_inverse=True)
+        times = np.bincount(look, self.showings)[look]
+        return {
+            label: int(np.quantile(times[group], 0.99)) for label, group in members(self.listed_train.labels).items()
+        }
+
+    @property
     def repeats(self) -> int:
-        _, counts = np.unique(self.images.looks[self.train.rows], return_counts=True)
-        return int(np.quantile(np.repeat(counts, counts), 0.99))
+        return max(self.repeats_by_label.values())
+
+    @cached_property
+    def risk(self) -> ClassRisk:
+        """Of the classes that samples are drawn from."""
+        sizes = {label: size for label, size in enumerate(self.class_counts.values()) if size}
+        if not sizes:
+            return ClassRisk({-1: len(self.distinct_train)}, {-1: self.repeats})
+        return ClassRisk(sizes, {label: self.repeats_by_label[label] for label in sizes})

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from trainer.errors import UserError
-from trainer.storage.run_folder import EVAL_FIGURES, TRAIN_FIGURES, Row
+from trainer.storage.run_folder import EVAL_FIGURES, QUALITY_FIGURES, TRAIN_FIGURES, Row
 
 if TYPE_CHECKING:
     from trainer.training.trainer import Trainer
@@ -67,7 +67,7 @@ def checked_figures(callback: Callback, returned: object) -> Row:
     for name, value in figures.items():
         if not (isinstance(name, str) and isinstance(value, int | float)):
             raise UserError(f"{type(callback).__name__}.run must return None or a dict of numbers by name")
-        if name in TRAIN_FIGURES or name.startswith(EVAL_FIGURES):
+        if name in (*TRAIN_FIGURES, *QUALITY_FIGURES) or name.startswith(EVAL_FIGURES):
             raise UserError(f"{type(callback).__name__}.run returns {name!r}, which is Imago's own figure; rename it")
     return {name: value for name, value in figures.items() if math.isfinite(value)}
 

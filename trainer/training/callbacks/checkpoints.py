@@ -21,6 +21,7 @@ from trainer.files import flush
 from trainer.planning.sizing import Workload
 from trainer.ranks import Ranks
 from trainer.storage import checkpoint
+from trainer.storage.best import best_step
 from trainer.storage.copy_history import CopyHistory
 from trainer.storage.run_folder import RunFolder
 from trainer.training.callback import Callback, is_multiple
@@ -62,12 +63,18 @@ class Checkpoints(Callback):
         self.writing: Future[None] | None = None
         self.last_poll: Callable[[], list[bool]] | None = None
         self.step = self.published_step = 0
+        self.is_running = False
         self.polled_step, self.polled_at, self.steps_per_poll = 0, 0.0, 1
+
+    def interrupt(self) -> None:
+        """For slow work on one rank, inside `Ranks.each`, to call now and then: a stop abandons that work."""
+        if self.is_running and (reason := self.stop.reason()):
+            raise StoppedError(reason)
 
     @contextmanager
     def running(self, trainer: Trainer) -> Iterator[None]:
         self.step = self.published_step = trainer.step
-        self.saved_at = time.monotonic()
+        self.saved_at, self.is_running = time.monotonic(), True
         trainer.stop_reason = next(filter(None, trainer.ranks.gathered(self.stop.reason())), None)
         try:
             with self.stop.interrupting(trainer):
@@ -186,7 +193,7 @@ class Checkpoints(Callback):
     def prune(self, plan: Plan) -> None:
         options, steps = plan.checkpoint, checkpoint.published(self.folder.checkpoints)
         protected = self.milestones | {step for step in steps if options.milestones and step % options.milestones == 0}
-        chosen = {self.folder.best_step(steps), CopyHistory.of(self.folder, plan.sampling).fallback(steps)}
+        chosen = {best_step(self.folder.metrics(), steps), CopyHistory.of(self.folder, plan.sampling).fallback(steps)}
         checkpoint.prune(self.folder.checkpoints, options.keep, protected | set(filter(None, chosen)))
 
     @contextmanager

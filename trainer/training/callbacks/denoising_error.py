@@ -2,10 +2,13 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
+import numpy as np
+
 from trainer.data.batches import Examples
+from trainer.data.order import evenly_spaced
 from trainer.evaluation.held_out import NOISE_LEVELS, denoising_error, overall
 from trainer.hardware import memory_advice
 from trainer.planning.sizing import Workload
@@ -18,10 +21,20 @@ logger = logging.getLogger(__name__)
 RAW = "held_out_error_raw"  # of the weights that are not averaged
 
 
+def as_unlabelled(train: Examples, held_out: Examples) -> Examples:
+    """A class helps the model, so as large a share of the training images must go without one."""
+    labelled, labels = np.flatnonzero(train.labels >= 0), train.labels.copy()
+    surplus = len(labelled) - round(len(train) * np.mean(held_out.labels >= 0))
+    labels[labelled[evenly_spaced(len(labelled), max(0, surplus))]] = -1
+    return replace(train, labels=labels)
+
+
 @dataclass
 class Evaluate(Callback):
     folder: RunFolder
     workload: Workload
+    train: Examples
+    """Without the repeats that balance the classes, which the held-out images do not have either."""
     held_out: Examples
     """As the model diffuses them, which may be as latents."""
     held_out_fingerprint: str
@@ -35,18 +48,19 @@ class Evaluate(Callback):
 
     def basis(self, trainer: Trainer) -> str:
         """Names the images that the errors are measured on. Errors compare only on one basis."""
-        count = min(trainer.plan.eval.count or 0, max(len(trainer.examples), len(self.held_out)))
+        count = min(trainer.plan.eval.count or 0, max(len(self.train), len(self.held_out)))
         return f"{count}-{self.held_out_fingerprint[:12]}"
 
     def measure(self, trainer: Trainer) -> Row:
-        sets = {"train_error": trainer.examples}
-        if len(self.held_out):
-            sets |= {"held_out_error": self.held_out, RAW: self.held_out}
+        train, held_out = (each.spread(trainer.plan.eval.count or 0) for each in (self.train, self.held_out))
+        sets = {"train_error": train}
+        if len(held_out):
+            sets = {"train_error": as_unlabelled(train, held_out), "held_out_error": held_out, RAW: held_out}
 
         def error(job: tuple[str, float]) -> float:
             name, sigma = job
             weights = trainer.denoiser.state_dict() if name == RAW else None
-            return denoising_error(trainer.model, sets[name].spread(trainer.plan.eval.count or 0), sigma, weights)
+            return denoising_error(trainer.model, sets[name], sigma, weights)
 
         errors = iter(trainer.ranks.dealt(error, list(product(sets, NOISE_LEVELS))))
         row: Row = {}

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from trainer.data.pictures import grid, save_picture
+from trainer.data.pictures import save_picture
 from trainer.errors import NonFiniteSamplesError
-from trainer.evaluation.layouts import class_rows, save_trajectory
+from trainer.evaluation.layouts import class_rows, sample_sheet, save_trajectory
 from trainer.hardware import memory_advice
 from trainer.planning.pacing import final_count
 from trainer.planning.sizing import Workload
@@ -54,11 +54,11 @@ class Preview(Callback):
                 raise
             logger.warning("No preview at step %d: %s.", trainer.step, error)
             return {}
-        trainer.ranks.from_main(partial(self.save, trainer, [samples[index] for index in indices], columns))
+        trainer.ranks.from_main(partial(self.save, trainer, {index: samples[index] for index in indices}, columns))
         return {"step": trainer.step}
 
-    def save(self, trainer: Trainer, samples: list[np.ndarray], columns: int) -> None:
-        picture = grid(np.stack(samples), columns)
+    def save(self, trainer: Trainer, samples: dict[int, np.ndarray], columns: int) -> None:
+        picture = sample_sheet(np.stack(list(samples.values())), list(samples), columns, trainer.model.classes)
         save_picture(picture, self.folder.preview(trainer.step))
         if trainer.is_finished:
             save_picture(picture, self.folder.picture("final"))

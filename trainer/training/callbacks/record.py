@@ -14,7 +14,7 @@ from trainer.evaluation.report import write_report
 from trainer.evaluation.verdict import verdict_of, warnings_of
 from trainer.hardware import peak_memory
 from trainer.sampling.sharing import write_shared
-from trainer.storage.copy_history import CopyHistory
+from trainer.storage.copy_history import CopyHistory, CopyRecord, described
 from trainer.storage.opening import announce, open_model
 from trainer.storage.run_folder import Row, RunFolder
 from trainer.tracking.wandb_content import pictures_of, summary_of
@@ -23,7 +23,15 @@ from trainer.training.callback import Callback
 from trainer.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
-HEADLINE = ("held_out_error", "train_error", "copy_rate")
+HEADLINE = {"held_out_error": "held-out error", "train_error": "training error", "kid": "KID", "recall": "recall"}
+
+
+def headline(row: Row) -> list[str]:
+    figures = [f"{title} {row[name]:.4g}" for name, title in HEADLINE.items() if name in row]
+    if "copy_rate" in row:
+        record = CopyRecord.of(row)
+        figures.append(f"near-copies in {described(record.copying_classes) or record.pooled}")
+    return figures
 
 
 class Record(Callback):
@@ -34,11 +42,14 @@ class Record(Callback):
         folder: RunFolder,
         claim: Claim,
         wandb_id: str,
-        summary: Callable[[], dict[str, str]],
+        describe: Callable[[], None],
         prepare: Callable[[], None],
     ) -> None:
-        """`prepare` runs on all ranks, and writes whatever else the folder needs before the first step."""
-        self.folder, self.claim, self.wandb_id, self.summary, self.prepare = folder, claim, wandb_id, summary, prepare
+        """`prepare` runs on all ranks, and writes whatever else the folder needs before the first step.
+
+        `describe` writes what the report says of the run and its data.
+        """
+        self.folder, self.claim, self.wandb_id, self.describe, self.prepare = folder, claim, wandb_id, describe, prepare
         self.rows: list[Row] = []
         self.plan: Plan | None = None
 
@@ -78,6 +89,7 @@ class Record(Callback):
             logger.info("The budget comes to about %d steps.", trainer.plan.steps)
         self.plan = trainer.plan
         self.folder.write_config(self.plan)
+        self.describe()
         self.wandb.record_config(self.plan)
 
     def on_row(self, trainer: Trainer, row: Row) -> None:
@@ -87,12 +99,12 @@ class Record(Callback):
         self.folder.append_metrics(row)
         self.rows.append(row)
         self.wandb.log(row, pictures_of(row, self.rows, self.folder, trainer.plan))
-        if figures := [f"{name.replace('_', ' ')} {row[name]:.4g}" for name in HEADLINE if name in row]:
+        if figures := headline(row):
             logger.info("Step %d: %s", row["step"], ", ".join(figures))
             self.warn()
             self.wandb.summarise(summary_of(self.rows))
         if figures or self.folder.preview(row["step"]).exists():
-            write_report(self.folder, self.rows, self.summary(), trainer.model.classes)
+            write_report(self.folder, self.rows)
 
     def warn(self) -> None:
         for title, detail in warnings_of(self.rows).items():
