@@ -31,6 +31,7 @@ STAND_INS = {
     r"--recipe diffusers": "--recipe diffusers --model.widths 32",
     r"--recipe blog": "--recipe blog --model.widths 4,4",
     r"--(minutes|epochs|steps) [\d.]+": "--steps 2",
+    r" --(features|statistics) \S+": "",  # tests/commands/test_evaluate.py has stand-ins for those networks
     r"--count \d+": "--count 8",
     r"--size \d+(?!\S)": "--size 8",
     r"sweep=([^,]+)\S*": r"\1",
