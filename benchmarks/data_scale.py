@@ -92,7 +92,7 @@ def scenes(place: Path, times: int) -> dict:
 
 
 def slide(place: Path, times: int) -> dict:
-    """One TIFF of JPEG tiles, with 64 megapixels."""
+    """One TIFF of JPEG tiles, with 67 megapixels."""
     tiles, side = round(32 * times**0.5), 256
     tile = np.asarray(Image.fromarray(random.integers(0, 256, (16, 16, 3), np.uint8)).resize((side, side)))
     layout = {"shape": (tiles * side, tiles * side, 3), "dtype": np.uint8, "tile": (side, side), "compression": "jpeg"}

@@ -10,7 +10,9 @@ import shlex
 import shutil
 
 import diffusers
+import numpy as np
 import pytest
+import tifffile
 from accelerate.commands.launch import launch_command_parser
 
 from tests.support.images import write_shapes
@@ -85,6 +87,9 @@ def workplace(tmp_path_factory):
     unet = diffusers.UNet2DModel(8, block_out_channels=[8], norm_num_groups=4, **blocks)
     diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(folder / "cifar")
     diffusers.AutoencoderKL(block_out_channels=[8], norm_num_groups=4).save_pretrained(folder / "autoencoder")
+    np.save(folder / "fields.npy", np.random.default_rng(0).normal(size=(16, 8, 8, 5)))
+    (folder / "scenes").mkdir()
+    tifffile.imwrite(folder / "scenes/a.tif", np.random.default_rng(0).integers(4096, size=(40, 40), dtype=np.uint16))
     (folder / "sweep").mkdir()
     (folder / "sweep/0.yaml").write_text("data: photos\n")
     return folder

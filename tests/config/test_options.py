@@ -70,7 +70,7 @@ def test_a_config_as_people_save_it(tmp_path, variant):
         ("batch: 8\nbatch: 16", "duplicate key"),
         ("log.every: 8\nlog: {every: 16}", "twice"),
         ("log:\n\tevery: 1", "line 2"),
-        ("dataset:\n  channels:", "--dataset.channels"),
+        ("dataset:\n  fit:", "--dataset.fit"),
         ("log: 5", "is a section"),
         ("- batch", "option: value"),
         ("optimizer: {lr: '0,001'}", "valid number"),

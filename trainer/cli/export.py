@@ -51,13 +51,15 @@ def run(arguments: argparse.Namespace) -> None:
         logger.warning("The folders were taken off the paths in --model.options, which the export must not reveal.")
     if as_diffusers:
         check_exportable(model.config)
+        if model.config.dataset.range:
+            logger.warning("A DDPMPipeline gives values from 0 to 1. The model card has the range that they span.")
     if loses_classes := as_diffusers and bool(model.classes):
         logger.warning("A DDPMPipeline takes no class, so it will draw from all %d together.", len(model.classes))
     with TemporaryDirectory() as scratch:
         if loses_classes or not (model.run and model.run.preview(model.step).exists()):
             indices, columns = class_rows(model.config.preview.count, len(model.classes))
             sampling: dict[str, Any] = {"guidance": 0} if loses_classes else {}
-            samples = pipeline_of(model, arguments).pixels(indices, seed=0, **sampling)
+            samples = pipeline_of(model, arguments).levels(indices, seed=0, **sampling)
             sample_sheet(samples, indices, columns, () if loses_classes else model.classes).save(Path(scratch, SAMPLES))
         write_shared(model, Path(scratch), as_diffusers, arguments.license, out.name)
         files = sorted(path for path in Path(scratch).rglob("*") if path.is_file())

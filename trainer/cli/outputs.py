@@ -90,4 +90,6 @@ def model_inputs(source: str, model: SavedModel) -> Iterator[Path]:
         with suppress(UserError):  # the data may have moved since this checkpoint
             configs.append(model.run.read_config() or model.config)
     yield from model_files(*{name for config in configs for name in (config.model.autoencoder, config.init)})
-    yield from data_files(*{name for config in configs for name in (config.data, config.held_out)})
+    yield from data_files(
+        *{name for config in configs for name in (config.data, config.held_out, config.dataset.table)}
+    )

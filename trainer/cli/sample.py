@@ -9,7 +9,15 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainer.cli.arguments import add_model_arguments, natural, open_source, picture_path, pipeline_of, positive
+from trainer.cli.arguments import (
+    add_format_argument,
+    add_model_arguments,
+    natural,
+    open_source,
+    picture_path,
+    pipeline_of,
+    positive,
+)
 from trainer.cli.outputs import check_outputs, data_files, model_inputs
 from trainer.config.flags import add_flags, given_flags, read_flags
 from trainer.config.model import SamplingConfig
@@ -37,7 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="Only this class; may be repeated. [each in turn]",
     )
-    add("--out", type=Path, metavar="DIR", help="Folder for numbered PNG files and their metadata.csv. [samples]")
+    add("--out", type=Path, metavar="DIR", help="Folder for numbered files and their metadata.csv. [samples]")
+    add_format_argument(parser)
     add("--grid", type=picture_path, metavar="FILE", help="One picture of all the images, enlarged and by class.")
     add("--plain", action="store_true", help="Make that grid at the images' own size, in order and without names.")
     add("--trajectory", type=picture_path, metavar="FILE", help="The denoising; an animation if it ends in .gif.")
@@ -57,12 +66,13 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.data and not arguments.no_copies:
         raise UserError("--data is for --no-copies")
     named = [path for path in (arguments.grid, arguments.trajectory, arguments.npz) if path]
-    out = arguments.out or (None if named else Path("samples"))
+    out = arguments.out or (None if named and arguments.format == "png" else Path("samples"))
 
     from trainer.hardware import memory_advice
     from trainer.sampling.files import METADATA, sample_name
 
-    files = [out / name for name in (*map(sample_name, range(arguments.count)), METADATA)] if out else []
+    names = [*(sample_name(place, arguments.format) for place in range(arguments.count)), METADATA]
+    files = [out / name for name in names] if out else []
     with memory_advice("sampling. Lower --batch."):
         model = open_source(arguments)
         inputs = chain(model_inputs(arguments.source, model), data_files(arguments.data))
@@ -70,6 +80,8 @@ def run(arguments: argparse.Namespace) -> None:
         count = draw(model, arguments, out)
     written = [f"{counted(count, 'image')} and their {METADATA} to {out}"] if out else []
     logger.info("Wrote %s", ", ".join([*written, *map(str, named)]))
+    if model.config.dataset.range and arguments.format == "png":
+        logger.warning("These are 8-bit previews. --format tiff or npy gives the values in the data's own units.")
 
 
 def draw(model: SavedModel, arguments: argparse.Namespace, out: Path | None) -> int:
@@ -96,7 +108,7 @@ def batches(model: SavedModel, pipeline: "Pipeline", arguments: argparse.Namespa
     from trainer.sampling.files import Drawn
 
     def pixels(indices: list[int]) -> np.ndarray:
-        return pipeline.pixels(indices, arguments.seed, batch=arguments.batch, **options)
+        return pipeline.levels(indices, arguments.seed, batch=arguments.batch, **options)
 
     size = arguments.batch or pipeline.batch_size
     if not arguments.no_copies:
@@ -117,7 +129,8 @@ def batches(model: SavedModel, pipeline: "Pipeline", arguments: argparse.Namespa
 def save(drawn: Iterator["Drawn"], pipeline: "Pipeline", arguments: argparse.Namespace, out: Path | None) -> int:
     import numpy as np
 
-    from trainer.data.pictures import grid, save_picture, to_pil
+    from trainer.data.pictures import grid, save_picture
+    from trainer.data.saving import save_image
     from trainer.evaluation.features import as_rgb
     from trainer.evaluation.layouts import COLUMNS, sorted_sheet
     from trainer.progress import Progress
@@ -125,6 +138,7 @@ def save(drawn: Iterator["Drawn"], pipeline: "Pipeline", arguments: argparse.Nam
 
     labels = pipeline.labels_of(range(arguments.count), arguments.label)
     names = [pipeline.classes[label] for label in labels] if pipeline.classes else None
+    dataset, suffix = pipeline.config.dataset, arguments.format
     indices: dict[int, int] = {}
     kept: dict[int, np.ndarray] = {}
     copies: list[int] = []
@@ -133,14 +147,14 @@ def save(drawn: Iterator["Drawn"], pipeline: "Pipeline", arguments: argparse.Nam
         shape = (arguments.count, *pipeline.config.image_size, 3)
         append = arguments.npz and stack.enter_context(sample_batch(arguments.npz, shape, labels if names else None))
         # Even an interrupted command leaves its files with their labels.
-        stack.callback(lambda: write_metadata(out, indices, names, arguments.seed) if out and indices else None)
+        stack.callback(lambda: write_metadata(out, indices, names, arguments.seed, suffix) if out and indices else None)
         for batch in drawn:
             if out:
                 out.mkdir(parents=True, exist_ok=True)
                 for place in batch.left_out.tolist():
-                    (out / sample_name(place)).unlink(missing_ok=True)  # one that --overwrite was to replace
+                    (out / sample_name(place, suffix)).unlink(missing_ok=True)  # one that --overwrite was to replace
                 for place, image in zip(batch.places.tolist(), batch.pixels, strict=True):
-                    to_pil(image).save(out / sample_name(place))
+                    save_image(image, out / sample_name(place, suffix), dataset.range, dataset.dtype)
             if append:
                 append(as_rgb(batch.pixels).permute(0, 2, 3, 1).numpy())
             if arguments.grid:

@@ -47,6 +47,7 @@ def show_results(folder: RunFolder) -> None:
         if path.exists():
             logger.info("%-10s %s", title, path)
     quoted = shlex.quote(str(folder.path))
-    logger.info("%-10s imago sample %s --count 16 --out samples", "Next", quoted)
+    as_values = " --format tiff" if (config := folder.read_config()) and config.dataset.range else ""
+    logger.info("%-10s imago sample %s --count 16 --out samples%s", "Next", quoted, as_values)
     logger.info("%-10s imago evaluate %s", "", quoted)
     logger.info("%-10s imago export %s --out model", "", quoted)

@@ -46,7 +46,7 @@ class Config(Section):
     recipe: str = "default"
     """Named set of options to start from: default, blog, diffusers, latent, dit-s or dit-b."""
     data: Annotated[Annotated[str, Field(min_length=1)] | None, Mark.LOCATES, Mark.PATH] = None
-    """A folder, zip, Parquet, WebDataset or Hub data set. Without it, butterflies drawn by code."""
+    """A folder, zip, tar, array file, Parquet or Hub data set. Without it, butterflies drawn by code."""
     held_out: Annotated[Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")] | None, Mark.PATH] = None
     """How many images to keep out of training to measure the model, a source of others, or split:NAME of the data."""
     size: Annotated[Size | None, Mark.INHERITED] = None
@@ -111,6 +111,11 @@ class Config(Section):
     @property
     def image_size(self) -> tuple[int, int]:
         return self.size or ((64, 64) if self.data else (32, 32))
+
+    @property
+    def channels(self) -> int:
+        """Once the data has settled them."""
+        return self.dataset.channels or 3
 
     @classmethod
     def stored(cls, nested: dict[str, Any]) -> "Config":

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from trainer.data.ranges import Levels
+
 FIRST = "/0_0"
 
 
@@ -62,6 +64,10 @@ class Neighbours:
     def __getitem__(self, indices: np.ndarray | slice) -> "Neighbours":
         return Neighbours(self.rows[indices], self.gaps[indices])
 
+    def overlaps(self, size: tuple[int, int]) -> np.ndarray:
+        """Which patches share pixels with a neighbour."""
+        return ((self.gaps > 0) & (self.gaps < np.array(size)[:, None])).any(axis=(1, 2))
+
     def joined(self, array: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each patch with its neighbours in these directions, (N, 2H, 2W, C), and how far a crop can move in that."""
         each, (height, width, channels) = np.arange(len(self.rows)), array.shape[1:]
@@ -84,6 +90,8 @@ class Neighbours:
 
     def crops(self, array: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """`draws` are (N, 2), uniform from -1 to 1. Each patch slides up to half way to a neighbour."""
+        if isinstance(array, Levels):  # scaled last, when a quarter of the values is left
+            return Levels(self.crops(array.values, draws), array.range)[:]
         directions = self.possible(np.where(draws < 0, -1, 1))
         canvas, gaps = self.joined(array, directions)
         slide = np.rint(np.abs(draws) * gaps / 2).astype(np.int64)

@@ -5,18 +5,21 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from trainer.data.ranges import as_bytes
 from trainer.files import replacing
 
 GAP = 2
 
 
 def to_pil(image: np.ndarray) -> Image.Image:
-    """From (H, W, C) uint8 with 1, 3 or 4 channels."""
+    """From (H, W, C): a picture's bytes, or levels in any number of channels."""
+    image = as_bytes(image)
     return Image.fromarray(np.ascontiguousarray(image[..., 0] if image.shape[-1] == 1 else image))
 
 
 def grid(images: np.ndarray, columns: int) -> Image.Image:
     """(N, H, W, C) in rows. The gaps are white, or clear where the images have transparency."""
+    images = as_bytes(images)
     count, height, width, channels = images.shape
     columns = min(columns, count)
     rows = -(-count // columns)

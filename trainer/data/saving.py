@@ -5,14 +5,14 @@ from pathlib import Path
 import numpy as np
 
 from trainer.data.pictures import to_pil
-from trainer.data.ranges import Range, as_bytes, in_own_units
+from trainer.data.ranges import Range, in_own_units
 
 
 def save_image(levels: np.ndarray, path: Path, pairs: Range | None, dtype: str | None) -> None:
     """From (H, W, C), in the format that the path ends in. One channel is stored as (H, W)."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".png":
-        to_pil(as_bytes(levels)).save(path)
+        to_pil(levels).save(path)
         return
     channels, values = levels.shape[2], in_own_units(levels, pairs, dtype)
     values = values[..., 0] if channels == 1 else values

@@ -10,6 +10,7 @@ import numpy as np
 from trainer.data.batches import Examples
 from trainer.data.classes import places_in_class
 from trainer.data.image_set import ImageSet
+from trainer.data.patches import with_overlaps
 from trainer.data.twins import TwinSearch
 from trainer.errors import UserError
 from trainer.text import composed
@@ -62,7 +63,11 @@ def select(images: ImageSet, held_images: ImageSet, count: int | None) -> Select
         candidates, reserve = sparing_small_classes(candidates, images.labels)
         # A set that is all twins is not worth searching to its end.
         candidates = candidates[: 8 * wanted] if count is None else np.concatenate([candidates, reserve])
-    held = np.sort(np.fromiter(islice(without_twins(candidates, held_images, images, wanted), wanted), np.int64))
+    unique = without_twins(candidates, held_images, images, wanted)
+    chosen: Iterator[int] = islice(unique, wanted)
+    if images.cut_from is not None and not is_own_source:
+        chosen = with_overlaps(unique, wanted, images.names(), images.labels, images.values.shape[1:3])
+    held = np.sort(np.fromiter(chosen, np.int64))
     if is_own_source and not len(held):
         raise UserError("every image of --held-out is a training image too. For a split of --data, pass split:NAME")
     if not is_own_source:

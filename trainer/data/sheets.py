@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from trainer.data.pictures import GAP, to_pil
+from trainer.data.ranges import as_bytes
 from trainer.text import printable
 
 SHOWN_SIDE, MOST_SHEET_SIDE = 96, 4096
@@ -44,6 +45,7 @@ def lettered(caption: str, width: int) -> tuple[str, Font]:
 
 def sheet(images: np.ndarray, columns: int, captions: Sequence[str] = ()) -> Image.Image:
     """(N, H, W, C) in rows, each pixel as a whole number of pixels. An empty caption leaves room for the one before."""
+    images = as_bytes(images)
     count, height, width, channels = images.shape
     columns = min(columns, count)
     rows, strip = -(-count // columns), CAPTION_HEIGHT if any(captions) else 0

@@ -4,7 +4,8 @@ A small distance alone proves nothing, since a blurry sample is near everything.
 image than to that image's rivals (Carlini et al. 2023, section 5.1), so the score is the distance to the nearest over
 the mean distance to the next ten. Real images that the model has not seen show what score is normal.
 
-Samples are compared twice: as they are, and once a shift, a zoom and a change of colours have been undone.
+Samples are compared twice: as they are, and once a shift, a zoom and a change of colours have been undone. For a
+model of patches, they are also compared with the crops between the patches.
 """
 
 import math
@@ -22,6 +23,7 @@ from trainer.data.classes import evenly_by_class, members
 from trainer.data.neighbours import TWIN_SHARE, nearest, shrunk, twin_distance
 from trainer.data.sheets import sheet
 from trainer.evaluation.alignment import LEAST_SIDE, AlignedSearch, lattice
+from trainer.evaluation.crop_search import CropSearch
 from trainer.storage.copy_tally import Tally
 
 SIDE, RIVALS, MOST_TWINS = 32, 10, 64
@@ -129,6 +131,19 @@ class PixelSearch:
         return scores.numpy() / self.normal, codes[:, 0].numpy()
 
 
+def calibration_images(training: Examples, held_out: Examples) -> tuple[np.ndarray, Examples, bool]:
+    """The training indices and held-out images that stand for new ones, and whether their alarms give a fair rate."""
+    own = evenly_by_class(training.labels, CALIBRATION_IMAGES, CALIBRATION_IMAGES_OF_A_CLASS)
+    if not training.neighbours:
+        return own, held_out, True
+    # A patch that overlaps another is nearly its copy. Held-out ones were chosen to have no twin, and so are busier.
+    apart = np.flatnonzero(~training.neighbours.overlaps(training.array.shape[1:3]))
+    if len(apart) >= FEWEST_FOR_A_RATE:
+        own = apart[evenly_by_class(training.labels[apart], CALIBRATION_IMAGES, CALIBRATION_IMAGES)]
+        return own, held_out.spread(0), True
+    return (own[:0], held_out, True) if len(held_out) else (own, held_out, False)
+
+
 class CopySearch:
     def __init__(
         self,
@@ -143,8 +158,9 @@ class CopySearch:
         self.device, self.interrupt, self.classes = device, interrupt, members(self.training.labels)
         self.whole = PixelSearch(self.searched, device, interrupt)
         self.by_class: dict[int, PixelSearch | None] = {}
-        own = evenly_by_class(self.training.labels, CALIBRATION_IMAGES, CALIBRATION_IMAGES_OF_A_CLASS)
-        parts = self.training.subset(own), held_out.spread(CALIBRATION_IMAGES_OF_A_CLASS)
+        self.crops = CropSearch(self.training, device, interrupt) if training.neighbours else None
+        own, held_out, self.is_fair = calibration_images(self.training, held_out)
+        self.real = parts = self.training.subset(own), held_out.spread(CALIBRATION_IMAGES_OF_A_CLASS)
         pixels = np.concatenate([shrunk(part, SIDE).array for part in parts if len(part)])
         self.unseen = Examples(pixels, np.arange(len(pixels)), np.concatenate([part.labels for part in parts]))
         self.unseen_by_label = members(self.unseen.labels)
@@ -203,24 +219,40 @@ class CopySearch:
             self.has_content & ~self.has_twin, self.aligned_ratios(self.unseen, self.own_indices)[0], np.nan
         )
 
-    def aligned_limits(self, labels: np.ndarray) -> np.ndarray:
-        """The ratio below which an aligned image is a copy of one of each of these classes."""
+    def crop_ratios(self, pixels: np.ndarray, itself: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The distance to the nearest training crop over that to the rival patches, and the codes of its patch."""
+        assert self.crops
+        crops, codes = self.crops.nearest(pixels, itself)
+        small, found = (shrunk(unlabelled(each), SIDE) for each in (pixels, crops))
+        distances = (small.gather() / 255 - found.gather() / 255).flatten(1).norm(dim=1)
+        return (distances / self.whole.distances(small, RIVALS + 1)[0][:, 1:].mean(1)).numpy(), codes
+
+    @cached_property
+    def unseen_crop_ratios(self) -> np.ndarray:
+        pixels = np.concatenate([part.gather().numpy() for part in self.real if len(part)])
+        return np.where(self.has_content & ~self.has_twin, self.crop_ratios(pixels, self.own_indices)[0], np.nan)
+
+    def limits(self, unseen_ratios: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """The ratio below which an aligned image or a crop is a copy of one of each of these classes."""
 
         def limit(ratios: np.ndarray, otherwise: float) -> float:
             if np.isfinite(ratios).sum() < FEWEST_FOR_A_QUANTILE:
                 return otherwise
             return min(THRESHOLD, SHARE_OF_LOW_QUANTILE * float(np.nanquantile(ratios, LOW_QUANTILE)))
 
-        overall = limit(self.unseen_ratios, SHARE_OF_LOW_QUANTILE * THRESHOLD)
-        own = {label: limit(self.unseen_ratios[group], overall) for label, group in self.unseen_by_label.items()}
+        overall = limit(unseen_ratios, SHARE_OF_LOW_QUANTILE * THRESHOLD)
+        own = {label: limit(unseen_ratios[group], overall) for label, group in self.unseen_by_label.items()}
         return np.array([own.get(label, overall) for label in labels.tolist()])
 
     @cached_property
     def alarms(self) -> np.ndarray:
         """Which of the unseen real images count as copies. The blank ones are among them, as they are among samples."""
-        if not self.can_align:
-            return self.plain_alarms
-        return self.plain_alarms | (self.unseen_ratios < self.aligned_limits(self.unseen.labels))
+        alarms = self.plain_alarms.copy()
+        if self.can_align:
+            alarms |= self.unseen_ratios < self.limits(self.unseen_ratios, self.unseen.labels)
+        if self.crops:
+            alarms |= self.unseen_crop_ratios < self.limits(self.unseen_crop_ratios, self.unseen.labels)
+        return alarms
 
     def false_alarms(self, label: int | None = None) -> tuple[int, int]:
         """So many of so many real images count as copies: of one class, or of all."""
@@ -235,7 +267,7 @@ class CopySearch:
         if len(self.training) < FEWEST_FOR_ALLOWANCE or size < min(FEWEST_IN_CLASS, usual_size / 2):
             return 0.0
         rate = float(np.mean(self.plain_alarms[group] if len(group) >= FEWEST_FOR_A_RATE else self.plain_alarms))
-        return rate if rate >= LEAST_ALLOWANCE else 0.0
+        return rate if self.is_fair and rate >= LEAST_ALLOWANCE else 0.0
 
     def is_blank(self, pixels: np.ndarray) -> np.ndarray:
         """A twin of a flat or evenly shaded background has nothing in it to copy."""
@@ -253,13 +285,20 @@ class CopySearch:
                 is_taken = (own < plain[group]) | (plain[group] >= THRESHOLD)
                 plain[group[is_taken]] = own[is_taken]
                 codes[group[is_taken]] = (2 * self.classes[label][own_codes // 2] + own_codes % 2)[is_taken]
-        scores = plain = np.where(self.is_blank(samples), np.nan, plain)
+        plain = np.where(self.is_blank(samples), np.nan, plain)
+        scores = plain.astype(np.float64)
+
+        def take_closer(ratios: np.ndarray, found: np.ndarray, unseen_ratios: Callable[[], np.ndarray]) -> None:
+            if (is_close := (ratios < THRESHOLD) & (scores >= THRESHOLD)).any():  # only then are the limits worked out
+                limits = self.limits(unseen_ratios(), self.training.labels[found // 2])
+                own = np.divide(THRESHOLD * ratios, limits, out=np.full(len(ratios), np.inf), where=limits > 0)
+                is_closer = is_close & (own < scores)
+                scores[is_closer], codes[is_closer] = own[is_closer], found[is_closer]
+
         if self.can_align:
-            ratios, aligned_codes = self.aligned_ratios(small)
-            if (is_close := (ratios < THRESHOLD) & (plain >= THRESHOLD)).any():  # only then are the limits worked out
-                aligned = THRESHOLD * ratios / self.aligned_limits(self.training.labels[aligned_codes // 2])
-                is_closer = is_close & (aligned < plain)
-                scores, codes = np.where(is_closer, aligned, plain), np.where(is_closer, aligned_codes, codes)
+            take_closer(*self.aligned_ratios(small), lambda: self.unseen_ratios)
+        if self.crops:
+            take_closer(*self.crop_ratios(samples), lambda: self.unseen_crop_ratios)
         return Copies(samples, labels, scores, plain, codes)
 
     def tallies(self, copies: Copies, with_real: bool = True) -> tuple[Tally, dict[int, Tally]]:
@@ -282,9 +321,12 @@ class CopySearch:
     def picture(self, copies: Copies, classes: Sequence[str] = ()) -> Image:
         """The likeliest copies, each to the left of its nearest training image."""
         shown, tiles, captions = copies.likeliest(), [], []
-        for index, row in enumerate(self.nearest_rows(shown)):
-            neighbour, label = self.training.array[row], shown.labels[index]
-            tiles += [shown.samples[index], neighbour[:, ::-1] if shown.codes[index] % 2 else neighbour]
+        neighbours = self.training.array[self.nearest_rows(shown)]
+        neighbours = np.where((shown.codes % 2 == 1)[:, None, None, None], neighbours[:, :, ::-1], neighbours)
+        if self.crops:
+            neighbours = self.crops.nearest(shown.samples)[0]
+        for index, label in enumerate(shown.labels):
+            tiles += [shown.samples[index], neighbours[index]]
             score = "blank" if np.isnan(shown.scores[index]) else f"{shown.scores[index]:.2f}"
             caption = score + (" copy" if shown.is_copy[index] else "") + (f", {classes[label]}" if label >= 0 else "")
             captions += [caption, ""]

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainer.data.ranges import as_bytes
 from trainer.errors import UserError
 from trainer.storage.hub_models import at_hand, fetch
 from trainer.text import HUB_ID, cause
@@ -51,8 +52,8 @@ def batch_on(device: torch.device) -> int:
 
 
 def as_rgb(pixels: Tensor | np.ndarray) -> Tensor:
-    """Grey is repeated, and transparency is laid on white."""
-    images = torch.as_tensor(pixels).permute(0, 3, 1, 2)
+    """Grey is repeated, and transparency is laid on white. Deep images become their previews."""
+    images = torch.as_tensor(as_bytes(np.asarray(pixels))).permute(0, 3, 1, 2)
     if images.shape[1] == 4:
         return torch.lerp(torch.tensor(255.0), images[:, :3].float(), images[:, 3:] / 255).round().byte()
     return images.expand(-1, 3, -1, -1)

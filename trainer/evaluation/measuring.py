@@ -70,7 +70,9 @@ def cached_features(ranks: Ranks, network: FeatureNetwork, images: ImageSet, row
         return Features()
     # The same files give other pixels at another size or framing, so the key is of the pixels and not of the files.
     framing = f"with sums {network.fingerprint} {images.folder.parent.name} {images.folder.name}"
-    path = cache_file("features", framing.encode(), images.looks[rows].tobytes())
+    path = cache_file(
+        "features", framing.encode(), images.looks[rows].tobytes(), np.array(images.range or ()).tobytes()
+    )
     if cached := ranks.from_main(lambda: read_tensors(path) if path.exists() else None):
         return Features.from_tensors(cached)
     size = chunk_size(images.pixels[0].nbytes)

@@ -63,7 +63,8 @@ def augmentation(config: Config, workload: Workload) -> str:
 
 def sigma_min(config: Config, workload: Workload) -> float:
     """A briefly trained network leaves more speckle than detail at the lowest noise levels."""
-    return round(min(0.1, max(0.005, 0.1 * (1e5 / images_to_see(config, workload)) ** 0.5)), 3)
+    highest = 0.03 if config.dataset.range else 0.1  # an instrument's own noise is part of its data
+    return round(min(highest, max(0.005, 0.1 * (1e5 / images_to_see(config, workload)) ** 0.5)), 3)
 
 
 def with_lower_sigma_min(config: Plan, given: Options, workload: Workload) -> Plan:

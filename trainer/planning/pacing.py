@@ -97,7 +97,7 @@ def search_cost(config: Plan, workload: Workload, count: int) -> float:
         return 0
     images, pixels = workload.distinct_images, math.prod(config.image_size)
     share = min(1, pixels / SIDE**2)
-    read = images * config.dataset.channels * (share * SIDE**2 if is_searched_quickly(workload) else pixels)
+    read = images * config.channels * (share * SIDE**2 if is_searched_quickly(workload) else pixels)
     seconds = read / SEARCHED_BYTES_PER_SECOND + SEARCH_SECONDS * workload.on_gpu
     flops = count * share * (images * COMPARING_FLOPS + ALIGNING_FLOPS)
     return cost_of_seconds(config, workload, seconds) + cost_of_flops(config, workload, flops)

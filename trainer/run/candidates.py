@@ -22,12 +22,13 @@ from trainer.run.reference import (
     shuffled,
     training_data,
 )
-from trainer.run.run_data import RunData, prepared
+from trainer.run.run_data import RunData, prepared, with_values_of
 from trainer.sampling.pipeline import Pipeline, class_indices
 from trainer.storage.copy_tally import PROVING_SAMPLES
 from trainer.storage.saved_model import SavedModel
 
-FRAMING = tuple(f"dataset.{name}" for name in ("channels", "fit", "resample", "background"))
+VALUES = ("dataset.channels", "dataset.range", "dataset.dtype")
+FRAMING = (*VALUES, "dataset.fit", "dataset.resample", "dataset.background")
 MOST_BY_DEFAULT = 5000
 
 
@@ -60,8 +61,15 @@ def folder_candidates(ranks: Ranks, source: str, size: str | None, request: Requ
         raise UserError(f"{source} holds no model; to score its images, name the real ones with --data")
     config = new_config({"size": size or 64})
     framing = {name: value for name, value in request.dataset.items() if name in FRAMING}
-    images = prepared(ranks, source, config.image_size, config.updated(framing).dataset)
-    real, rows, labels = named_data(ranks, config, request), shuffled(len(images)), images.labels
+    real = named_data(ranks, config, request)
+    options = with_values_of(real.images, config.updated(framing)).dataset.as_trained()
+    images = prepared(ranks, source, config.image_size, options)
+    if images.number_type == "uint8" != real.images.number_type:
+        raise UserError(
+            f"{source} holds 8-bit pictures, which are not in the units of the {real.images.number_type} images of "
+            "--data. Draw the samples with --format tiff or npy"
+        )
+    rows, labels = shuffled(len(images)), images.labels
     classes = images.classes or (real.selection.classes if request.classes else ())
     if request.classes:
         wanted = class_indices(request.classes, classes, source if images.classes else request.data)
@@ -87,8 +95,8 @@ def folder_candidates(ranks: Ranks, source: str, size: str | None, request: Requ
 def real_images(ranks: Ranks, model: SavedModel, request: Request) -> tuple[RunData, bool, Reference]:
     """What a model might copy, whether those are its training images, and what it is scored against."""
     own = training_data(ranks, model, request)
-    if "dataset.channels" in request.dataset:
-        raise UserError("--dataset.channels is the model's own, so it cannot be chosen here")
+    if fixed := [name for name in VALUES if name in request.dataset]:
+        raise UserError(f"--{fixed[0]} is the model's own, so it cannot be chosen here")
     real = own if own and request.data is None else named_data(ranks, model.config, request)
     reference = for_model(reference_of(real, model.classes, request, is_own=request.data is None), request)
     return own or real, bool(own) or request.data is None, reference
@@ -140,7 +148,7 @@ def model_candidates(
     }
 
     def draw(indices: np.ndarray) -> np.ndarray:
-        return pipeline.pixels(indices.tolist(), seed, **sampling)
+        return pipeline.levels(indices.tolist(), seed, **sampling)
 
     return Candidates(
         description, draw, str, labels, count, model.classes, reference, originals, pipeline.batch_size, model

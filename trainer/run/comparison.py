@@ -10,6 +10,7 @@ from PIL.Image import Image
 
 from trainer.config.flags import Options
 from trainer.config.section import format_size
+from trainer.data.ranges import described
 from trainer.data.sheets import sheet
 from trainer.errors import UserError
 from trainer.evaluation.features import FeatureNetwork
@@ -33,7 +34,8 @@ class Entry:
 def check_comparable(entries: Sequence[Entry]) -> None:
     def shape(entry: Entry) -> str:
         config = entry.model.config
-        return f"{format_size(config.image_size)} px in {config.dataset.channels} channels"
+        values = f" of the range {described(config.dataset.range)}" if config.dataset.range else ""
+        return f"{format_size(config.image_size)} px in {config.channels} channels{values}"
 
     if other := next((entry for entry in entries if shape(entry) != shape(entries[0])), None):
         raise UserError(
@@ -66,7 +68,7 @@ def compare(
             evaluation.keep_with_run()
             evaluations.append((evaluation.result, evaluation.kid))
             labels = [name for name in shown if name in model.classes] or None
-            tiles.append(pipeline.pixels(range(COLUMNS), seed, labels, **entry.sampling))
+            tiles.append(pipeline.levels(range(COLUMNS), seed, labels, **entry.sampling))
             captions += [f"{entry.name}, step {model.step}", *[""] * (COLUMNS - 1)]
     if not ranks.is_main:
         return None

@@ -2,11 +2,31 @@
 
 import numpy as np
 
+from trainer.config.run import Config
 from trainer.data.classes import class_sizes
+from trainer.data.ranges import described
 from trainer.run.run_data import RunData
-from trainer.text import counted
+from trainer.text import counted, listed
 
 STRONG_IMBALANCE = 10
+CLASSES_NAMED = 12
+
+
+def data_facts(data: RunData, config: Config) -> dict[str, str]:
+    """How the images were understood, so that a misreading shows before the time is spent."""
+    options, facts = config.dataset, {}
+    if classes := data.selection.classes:
+        facts["Classes"] = listed(classes, CLASSES_NAMED)
+    facts["Mirroring"] = "on; pass --dataset.flip off if left and right matter" if options.flip else "off"
+    if options.range:
+        mixed = "" if config.channels in (1, 3) else "; pictures spread the channels from red to blue"
+        facts["Values"] = (
+            f"{counted(config.channels, 'channel')} of {options.dtype}, from {described(options.range)}{mixed}"
+        )
+    if options.fit == "patches":
+        how = "at fixed places, as latents are encoded once" if config.model.autoencoder else "at random places"
+        facts["Crops"] = f"{how}, from {counted(data.images.cut_from or 1, 'image')}"
+    return facts
 
 
 def data_notes(data: RunData) -> list[str]:

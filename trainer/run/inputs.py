@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer.config.flags import Options
+from trainer.config.model import SamplingConfig
 from trainer.config.run import PATH_OPTIONS, Config
 from trainer.data.sources.hub import commit_of
 from trainer.errors import UserError
@@ -20,7 +21,7 @@ from trainer.planning.sizing import check_network
 from trainer.ranks import Ranks
 from trainer.run.fine_tuning import check_binding, fine_tuning_config
 from trainer.run.request import differences
-from trainer.run.run_data import RunData, origins
+from trainer.run.run_data import RunData, origins, with_values_of
 from trainer.sampling.loading import build_codec, network_type
 from trainer.storage.autoencoder import find_autoencoder
 from trainer.storage.checkpoint import Checkpoint
@@ -69,10 +70,22 @@ def open_inputs(
     codec, codec_pins = pinned_codec(ranks, config, autoencoder, device)
     network = network_type(config, constructor)
     check_network(config, network, codec.stride)  # before the images take their time
+    if config.model.autoencoder:
+        config = config.filled({"dataset.channels": 3})
     data, data_pins = pinned_data(ranks, config, checkpoint, folder)
+    config = with_values_of(data.images, config)
+    if is_new and config.dataset.range:
+        config = with_faithful_sampling(config, given)
     recorded = {"classes": data.selection.classes, "data_fingerprint": data.fingerprint, "scheduler": scheduler}
     recorded["class_counts"] = data.class_counts
     return Inputs(config, source, network, codec, data, recorded | {"pins": pins | codec_pins | data_pins})
+
+
+def with_faithful_sampling(config: Config, given: Options) -> Config:
+    """Guidance makes pictures look better, but widens the spread of measured values. Its time goes to more steps."""
+    unguided = {"sampling.autoguidance": 1, "sampling.guidance": 1, "eval.tune": ()}
+    options = unguided | {"sampling.steps": max(config.sampling.steps, SamplingConfig().steps)}
+    return config.updated({name: value for name, value in options.items() if name not in given})
 
 
 def with_stored_paths(config: Config, stored: Config) -> Config:

@@ -24,6 +24,7 @@ def encoded(ranks: Ranks, codec: Codec, examples: Examples, images: ImageSet, de
     height, width, channels = images.pixels.shape[1:]
     shape = (len(examples), 2, *codec.shape(channels, (height, width)))
     hashes = images.ids[examples.rows].tobytes() + images.looks[examples.rows].tobytes()
+    hashes += np.array(images.range or ()).tobytes()
     path = cache_file("latents", weights_hash(codec).encode(), hashes, f"{shape} {codec.scale} {codec.shift}".encode())
 
     @torch.no_grad()

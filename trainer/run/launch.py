@@ -29,7 +29,7 @@ from trainer.planning.pacing import safe_steps
 from trainer.planning.sizing import Workload, compiles, passes
 from trainer.ranks import Ranks
 from trainer.run.apple_gpu import check_against_cpu
-from trainer.run.data_notes import data_notes
+from trainer.run.data_notes import data_facts, data_notes
 from trainer.run.devices import build_accelerator, own_accelerate_state, own_compiler_cache
 from trainer.run.dry_run import dry_run
 from trainer.run.fine_tuning import inherited_weights
@@ -45,6 +45,7 @@ from trainer.sampling.loading import build_denoiser
 from trainer.sampling.pipeline import Pipeline
 from trainer.storage.checkpoint import newest_good
 from trainer.storage.run_folder import RunFolder
+from trainer.text import counted
 from trainer.training.callback import Callback
 from trainer.training.callbacks.checkpoints import Checkpoints
 from trainer.training.callbacks.copy_check import CopyCheck
@@ -213,7 +214,8 @@ def try_out(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) -> None:
 def summary(trainer: Trainer, inputs: Inputs) -> dict[str, str]:
     plan, data, classes = trainer.plan, inputs.data, len(trainer.model.classes)
     source = Path(plan.data).name if plan.data else "built-in butterflies"
-    images = f"{len(data.listed_train):,} images at {format_size(plan.size)} px, {len(data.held_out)} held out"
+    used = counted(len(data.listed_train), data.images.noun)
+    images = f"{used} at {format_size(plan.size)} px, {len(data.held_out)} held out"
     parameters = sum(parameter.numel() for parameter in trainer.denoiser.parameters())
     budget = f"{plan.steps:,} steps" if plan.steps else f"{plan.minutes:g} minutes"
     if plan.epochs and not plan.steps:
@@ -222,6 +224,7 @@ def summary(trainer: Trainer, inputs: Inputs) -> dict[str, str]:
         "Devices": hardware.describe(trainer.model.device, trainer.ranks.count),
         "Precision": plan.precision,
         "Data": f"{source}: {images}" + (f", {classes} classes" if classes else ""),
+        **data_facts(data, plan),
         "Model": f"{plan.model.kind}, {parameters:,} parameters, {plan.diffusion.process} process",
         "Training": f"{plan.recipe} recipe, {budget} at batch {plan.batch}",
     }

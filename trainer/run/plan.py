@@ -26,7 +26,7 @@ def workload_of(inputs: Inputs, device: torch.device, ranks: Ranks) -> Workload:
         images=len(data.train),
         distinct_images=len(data.distinct_train),
         repeats=data.repeats,
-        shape=inputs.codec.shape(config.dataset.channels, config.image_size),
+        shape=inputs.codec.shape(config.channels, config.image_size),
         classes=len(data.selection.classes),
         network=inputs.network,
         ranks=ranks.count,

@@ -22,6 +22,7 @@ from trainer.storage.saved_model import SavedModel
 from trainer.text import composed, counted, listed
 
 logger = logging.getLogger(__name__)
+LOCATING = ("name", "split", "revision", "folder", "table", "image_column", "label_column")
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,10 @@ def shuffled(count: int) -> np.ndarray:
 
 def named_data(ranks: Ranks, config: Config, request: Request) -> RunData:
     """Framed as the model's own images were."""
-    located = dict.fromkeys(f"dataset.{name}" for name in ("name", "split", "revision", "image_column", "label_column"))
-    if request.data is None:
-        located = {}
-    return RunData.chosen(ranks, config.updated(located | request.dataset | {"data": request.data, "held_out": 0}))
+    options: Options = dict.fromkeys(f"dataset.{name}" for name in LOCATING) if request.data is not None else {}
+    if config.dataset.channels:  # a model's, which its data has settled
+        options["dataset.dtype"] = config.dataset.as_trained().dtype
+    return RunData.chosen(ranks, config.updated(options | request.dataset | {"data": request.data, "held_out": 0}))
 
 
 def training_data(ranks: Ranks, model: SavedModel, request: Request) -> RunData | None:

@@ -89,7 +89,7 @@ def check_batch(config: Config, ranks: int) -> None:
 
 
 def check_launch(config: Config) -> None:
-    if config.model.autoencoder and config.dataset.channels != 3:
+    if config.model.autoencoder and config.channels != 3:
         raise UserError("an autoencoder takes colour images, so --dataset.channels must be 3")
     if config.dry_run + config.self_test + bool(config.profile) > 1:
         raise UserError("give only one of --dry-run, --self-test and --profile")

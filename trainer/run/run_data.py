@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from trainer.data.classes import balancing_repeats, members
 from trainer.data.entries import content_id
 from trainer.data.image_list import ImageList
 from trainer.data.image_set import ImageSet
+from trainer.data.patches import Neighbours
 from trainer.data.prepare import prepare
 from trainer.data.recovery import Origin
 from trainer.data.selection import Part, Selection, fingerprint_of, select
@@ -35,28 +36,46 @@ def prepared(ranks: Ranks, source: str | None, size: tuple[int, int], options: D
         images = prepare(source, size, options)
         for line in images.summary():
             logger.info("%s", line)
-        if objection := images.objection():
+        if objection := images.objection(may_reduce=options.keeps_depth is False):
             raise UserError(objection)
         return images.folder
 
     folder = ranks.from_main(on_main)
     own = ranks.each(lambda: folder if folder.exists() else prepare(source, size, options).folder)
-    images = ImageSet.open(own[ranks.index])
+    images = ImageSet.open(own[ranks.index]).within(options.range)
     if len(set(ranks.gathered(fingerprint_of(images.ids, images.labels)))) > 1:
         raise UserError(f"the nodes found different images in {images.source}; give them the same, or one IMAGO_CACHE")
     return images
 
 
+def with_values_of(images: ImageSet, config: Config) -> Config:
+    """What the options left to the data. A model keeps it, to read other images alike and to give samples back."""
+    found = {"channels": images.values.shape[-1], "range": images.range, "dtype": images.number_type}
+    return config.filled({f"dataset.{name}": value for name, value in found.items()})
+
+
 def origins(config: Config) -> dict[str, Origin]:
-    """By option: the data, and the held-out images if they have a source of their own."""
-    found = {"data": Origin(config.data, config.image_size, config.dataset)}
+    """By option: the data, and any source of held-out images. The config has to have the data's values."""
+    options = config.dataset.as_trained()
+    found = {"data": Origin(config.data, config.image_size, options)}
     if isinstance(config.held_out, str) and config.held_out.startswith(SPLIT):
-        split = config.dataset.model_copy(update={"split": config.held_out.removeprefix(SPLIT)})
+        split = options.model_copy(update={"split": config.held_out.removeprefix(SPLIT)})
         found["held_out"] = Origin(config.data, config.image_size, split)
     elif isinstance(config.held_out, str):
-        whole = config.dataset.model_copy(update={"name": None, "split": None, "revision": None})
+        whole = options.model_copy(update=dict.fromkeys(("name", "split", "revision", "folder")))
         found["held_out"] = Origin(config.held_out, config.image_size, whole)
     return found
+
+
+def held_out_options(origin: Origin) -> DatasetConfig:
+    """The table that labels the training images need not know the held-out ones."""
+    if origin.options.table or origin.options.label_column:
+        try:
+            origin.read()
+        except UserError as error:
+            logger.warning("The held-out images are read without the table, since %s.", str(error).rstrip("."))
+            return origin.options.model_copy(update={"table": None, "label_column": None})
+    return origin.options
 
 
 @dataclass(frozen=True)
@@ -67,16 +86,23 @@ class RunData:
     fingerprint: str
     """Of the training files and labels with which the run began, even if some have been lost since."""
     is_balanced: bool = False
+    neighbours: Neighbours | None = None
+    """Of the training patches, if the images are cut."""
 
     @classmethod
     def chosen(cls, ranks: Ranks, config: Config) -> "RunData":
         """The images of a new run."""
-        sets = [prepared(ranks, origin.source, origin.size, origin.options) for origin in origins(config).values()]
-        images, held_images, count = sets[0], sets[-1], config.held_out if isinstance(config.held_out, int) else None
+        images = held_images = prepared(ranks, config.data, config.image_size, config.dataset)
+        if origin := origins(with_values_of(images, config)).get("held_out"):
+            options = ranks.from_main(partial(held_out_options, origin))
+            held_images = prepared(ranks, origin.source, origin.size, options)
+        count = config.held_out if isinstance(config.held_out, int) else None
         selection = ranks.from_main(lambda: select(images, held_images, count))
         train = selection.train
         fingerprint = fingerprint_of(images.ids[train.rows], train.labels)
-        return cls(images, held_images, selection, fingerprint, config.dataset.balance)
+        is_cut = config.dataset.fit == "patches"
+        neighbours = Neighbours.of(images.names(train.rows), train.rows, config.image_size) if is_cut else None
+        return cls(images, held_images, selection, fingerprint, config.dataset.balance, neighbours)
 
     @classmethod
     def recalled(
@@ -104,7 +130,11 @@ class RunData:
         parts = (Part(rows[use], labels[use]) for use in (~is_held_out & (rows >= 0), is_held_out & (rows >= 0)))
         fingerprint = fingerprint_of(ids[~is_held_out], labels[~is_held_out])
         selection = Selection(listed.classes, *parts)
-        return cls(images, sets.get("held_out") or images, selection, fingerprint, config.dataset.balance)
+        neighbours = None
+        if config.dataset.fit == "patches":  # by the list's names, since a patch may have been found by its pixels
+            names = listed[~is_held_out & (rows >= 0)].names()
+            neighbours = Neighbours.of(names, selection.train.rows, config.image_size)
+        return cls(images, sets.get("held_out") or images, selection, fingerprint, config.dataset.balance, neighbours)
 
     @cached_property
     def held_out_fingerprint(self) -> str:
@@ -117,7 +147,7 @@ class RunData:
     @cached_property
     def listed_train(self) -> Examples:
         """Each training file once."""
-        return self.selection.train.of(self.images)
+        return replace(self.selection.train.of(self.images), neighbours=self.neighbours)
 
     @cached_property
     def showings(self) -> np.ndarray:

@@ -25,18 +25,20 @@ class Drawn(NamedTuple):
     """The places whose sample was a copy."""
 
 
-def sample_name(place: int) -> str:
-    return f"{place:05d}.png"
+def sample_name(place: int, suffix: str) -> str:
+    return f"{place:05d}.{suffix}"
 
 
-def write_metadata(folder: Path, indices: Mapping[int, int], labels: Sequence[str] | None, seed: int) -> None:
+def write_metadata(
+    folder: Path, indices: Mapping[int, int], labels: Sequence[str] | None, seed: int, suffix: str
+) -> None:
     """A row for each place in `indices`, as --data and Hugging Face's `imagefolder` read it."""
     with replacing(folder / METADATA) as partial, partial.open("w", newline="", encoding="utf-8") as file:
         table = csv.writer(file)
         table.writerow(["file_name", *(["label"] if labels else []), "seed", "index"])
         for place in sorted(indices):
             label = [spreadsheet_text(labels[place])] if labels else []
-            table.writerow([sample_name(place), *label, seed, indices[place]])
+            table.writerow([sample_name(place, suffix), *label, seed, indices[place]])
 
 
 @contextmanager

@@ -56,7 +56,7 @@ def build_codec(source: str | None, pin: Pin, device: torch.device) -> Codec:
 
 
 def build_denoiser(config: Config, kind: NetworkType, codec: Codec, classes: tuple[str, ...]) -> Denoiser:
-    shape = codec.shape(config.dataset.channels, config.image_size)
+    shape = codec.shape(config.channels, config.image_size)
     process = build_process(config.diffusion, shape)
     ends = {
         "inputs": process.views * shape[0],

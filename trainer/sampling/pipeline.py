@@ -20,6 +20,7 @@ from trainer.config.run import Config
 from trainer.data.augmentation import AUGMENTATIONS
 from trainer.data.batches import to_pixels
 from trainer.data.pictures import grid, to_pil
+from trainer.data.ranges import in_own_units
 from trainer.data.sheets import class_sheet
 from trainer.diffusion.denoiser import Denoiser
 from trainer.diffusion.guidance import guided_estimate, guided_levels
@@ -120,7 +121,7 @@ class Pipeline:
     @property
     def shape(self) -> tuple[int, int, int]:
         """Of what is diffused: pixels or latents."""
-        return self.codec.shape(self.config.dataset.channels, self.config.image_size)
+        return self.codec.shape(self.config.channels, self.config.image_size)
 
     @property
     def batch_size(self) -> int:
@@ -139,16 +140,23 @@ class Pipeline:
         A model with classes draws each in turn, unless `label` names one, or is a list to take in turn.
         `noise` is (count, *model.shape), standard normal, and replaces the starting noise of `seed`.
         `sampler`, `steps`, `sigma_min`, `guidance` and `autoguidance` override the model's own settings.
+        The images are 8-bit pictures. Of data that kept its depth, `pixels` gives the values.
         """
         if count is None:
             count = len(noise) if noise is not None else len(listed_labels(label))
-        samples = Samples(map(to_pil, self.pixels(range(count), seed, label, noise=noise, **sampling)))
+        samples = Samples(map(to_pil, self.levels(range(count), seed, label, noise=noise, **sampling)))
         samples.labels = [self.classes[index] if index >= 0 else None for index in self.labels_of(range(count), label)]
         return samples
 
     def pixels(self, indices: Sequence[int], seed: int = 0, label: Labels = None, **sampling: Any) -> np.ndarray:
-        """The samples with these indices, as (N, H, W, C) bytes."""
-        none = np.empty((0, *self.config.image_size, self.config.dataset.channels), dtype=np.uint8)
+        """The samples with these indices, (N, H, W, C): bytes, or values in the units of data that kept its depth."""
+        options = self.config.dataset
+        return in_own_units(self.levels(indices, seed, label, **sampling), options.range, options.dtype)
+
+    def levels(self, indices: Sequence[int], seed: int = 0, label: Labels = None, **sampling: Any) -> np.ndarray:
+        """The same from 0 to 255, as `ImageSet.pixels` has real images."""
+        dtype = np.float32 if self.config.dataset.range else np.uint8
+        none = np.empty((0, *self.config.image_size, self.config.channels), dtype)
         return np.concatenate([none, *self.batches(indices, seed, label, **sampling)])
 
     def batches(
@@ -198,7 +206,7 @@ class Pipeline:
         images = self.codec.decode(state)
         if not images.isfinite().all():
             raise NonFiniteSamplesError("the model gives non-finite samples; its training has probably diverged")
-        return to_pixels(images)
+        return to_pixels(images, keeps_depth=bool(self.config.dataset.range))
 
     def trajectory(
         self, indices: Sequence[int], seed: int, frames: int, last: int | None = None, **options: Any

@@ -8,6 +8,7 @@ from pathlib import Path
 import jinja2
 
 from trainer.config.section import format_size
+from trainer.data.ranges import described
 from trainer.storage.copy_history import CopyHistory, CopyRecord, class_tallies, copying_classes
 from trainer.storage.copy_tally import CONFIDENCE_Z, COPY_LIMIT, Tally
 from trainer.storage.diffusers_format import write_pipeline
@@ -79,6 +80,7 @@ def write_shared(
     card = templates.get_template("model_card.md.jinja").render(
         config=model.config.shareable(),
         size=format_size(model.config.image_size),
+        ranges=described(model.config.dataset.range or ()),
         step=model.step,
         pins=model.pins,
         # diffusers adds the offset to each timestep, and the last must stay on the schedule.

@@ -142,7 +142,7 @@ def check_exportable(config: Config) -> None:
 def write_pipeline(model: SavedModel, folder: Path) -> None:
     """A DDPMPipeline takes no condition, so this is the model as it is without a class or an augmentation."""
     diffusers, network, process = import_diffusers(), model.config.model, model.config.diffusion
-    channels, (height, width) = model.config.dataset.channels, model.config.image_size
+    channels, (height, width) = model.config.channels, model.config.image_size
     arguments = unet_arguments(channels, channels, network.widths or (), network.depth) | network.options
     unet = diffusers.UNet2DModel(**arguments, sample_size=height if height == width else (height, width))
     weights = {name.removeprefix(UNET): each for name, each in model.weights.items() if name.startswith(UNET)}

@@ -180,7 +180,7 @@ class Trainer:
         """Samples, drawn by all ranks. They get whole batches, since a GPU is no quicker with less than one."""
         size = self.model.batch_size
         batches = [indices[start : start + size] for start in range(0, len(indices), size)]
-        return list(chain(*self.ranks.dealt(partial((model or self.model).pixels, seed=seed, **sampling), batches)))
+        return list(chain(*self.ranks.dealt(partial((model or self.model).levels, seed=seed, **sampling), batches)))
 
     def memory_advice(self) -> AbstractContextManager[None]:
         return hardware.memory_advice(

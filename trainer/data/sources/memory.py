@@ -183,6 +183,8 @@ class Rows:
         framing = settled(framing, self.headers(image, options), options)
         if not framing.depth:
             notes += [note for (column, _), each in self.extremes.items() if column == image for note in each.notes()]
+            if any(depth and depth.bands == 4 for depth in self.depths[image]):
+                notes.append("The fourth channel is read as transparency. --dataset.range keeps it as a band")
         black = self.extremes.get((image, True), Extremes(True)).black
         tried = enumerate(self.hashes[:ROWS_TRIED_FOR_RANDOMNESS].tolist())
         if any(hash_of(self.row(index, seed=index + 1)) != known for index, known in tried):
