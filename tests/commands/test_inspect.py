@@ -49,7 +49,7 @@ def test_names_in_a_zip_stay_inside_the_folder(tmp_path, capsys):
         for level, name in enumerate(["../a.png", "..\\a.png", "/a.png"]):
             archive.writestr(name, shade(level))
     inspect(capsys, tmp_path / "set.zip", "--save", tmp_path / "out")
-    assert saved(tmp_path) == {"out/a.png.png": 0, "out/a.png.2.png": 1, "out/a.png.3.png": 2}
+    assert saved(tmp_path) == {"out/a~3.png": 0, "out/a~2.png": 1, "out/a.png": 2}
 
 
 def test_an_unknown_colour_is_refused():

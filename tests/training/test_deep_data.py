@@ -11,6 +11,7 @@ from scipy.ndimage import gaussian_filter
 
 import trainer
 from tests.data.files import load, tiff, write
+from tests.support.replayed import Graph, replaying
 from tests.support.runs import assert_same_end, imago, metrics, refusal, rewind, train
 from tests.training.test_changed_data import files, in_use
 from trainer.config.precedence import new_config
@@ -108,9 +109,10 @@ def test_patches_resume_exactly_and_no_crop_touches_a_held_out_pixel(tmp_path, m
     assert set(in_use(whole).train.neighbours.rows.flat) == {-1, *in_use(whole).train.rows}
     write(data, {"a.tif": tiff(scene(44), compression="zlib")})  # so its patches are found by their pixels
     monkeypatch.setenv("IMAGO_CACHE", str(tmp_path / "cache"))
-    imago("train", "--out", run := rewind(shutil.copytree(whole, tmp_path / "run"), 4))
+    with replaying():
+        imago("train", "--out", run := rewind(shutil.copytree(whole, tmp_path / "run"), 4))
     assert_same_end(run, whole)
-    assert trainer.load(run).pixels([0]).dtype == np.uint16
+    assert Graph.replays and trainer.load(run).pixels([0]).dtype == np.uint16
 
 
 def test_a_copy_of_a_crop_between_the_patches_is_found(tmp_path):

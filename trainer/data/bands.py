@@ -13,7 +13,7 @@ from trainer.data.entries import Remark
 from trainer.data.framing import Framing
 from trainer.data.headers import NPY, TIFF, header_of, is_deep_png
 
-LUMA = np.float32([[0.299], [0.587], [0.114]])
+LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 LARGEST_VALUE = 1e30  # beyond it lie only the marks that tools put for "no data"
 
 

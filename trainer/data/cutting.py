@@ -49,7 +49,8 @@ def starts(length: int, side: int) -> list[int]:
 
 def rows_from(strips: Iterable[np.ndarray], tops: Iterable[int], height: int) -> Iterator[np.ndarray]:
     """`height` rows from each top down, with no more strips in memory than those need."""
-    strips, parts, first = iter(strips), [], 0
+    parts: list[np.ndarray] = []
+    strips, first = iter(strips), 0
     for top in tops:
         while first + sum(map(len, parts)) < top + height:
             parts.append(next(strips))

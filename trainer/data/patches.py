@@ -66,14 +66,14 @@ class Neighbours:
 
     def overlaps(self, size: tuple[int, int]) -> np.ndarray:
         """Which patches share pixels with a neighbour."""
-        return ((self.gaps > 0) & (self.gaps < np.array(size)[:, None])).any(axis=(1, 2))
+        return np.count_nonzero((self.gaps > 0) & (self.gaps < np.array(size)[:, None]), axis=(1, 2)) > 0
 
     def joined(self, array: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each patch with its neighbours in these directions, (N, 2H, 2W, C), and how far a crop can move in that."""
         each, (height, width, channels) = np.arange(len(self.rows)), array.shape[1:]
         gaps = np.take_along_axis(self.gaps, 1 + directions[..., None], 2)[..., 0]
         canvas = np.zeros((len(each), 2 * height, 2 * width * channels), array.dtype)
-        windows = sliding_window_view(canvas, (height, width * channels), (1, 2), writeable=True)  # type: ignore[call-overload]
+        windows = sliding_window_view(canvas, (height, width * channels), (1, 2), writeable=True)
         for corner in np.ndindex(2, 2):
             down, across = (1 + np.where(corner, directions.clip(min=0), directions.clip(max=0))).T
             top, left = (gaps * corner).T
@@ -101,7 +101,7 @@ class Neighbours:
 def windows_at(canvas: np.ndarray, corners: np.ndarray) -> np.ndarray:
     """From each image of `Neighbours.joined`, the crop with this top and left."""
     count, height, width, channels = len(canvas), canvas.shape[1] // 2, canvas.shape[2] // 2, canvas.shape[3]
-    windows = sliding_window_view(canvas.reshape(count, 2 * height, -1), (height, width * channels), (1, 2))  # type: ignore[call-overload]
+    windows = sliding_window_view(canvas.reshape(count, 2 * height, -1), (height, width * channels), (1, 2))
     return windows[np.arange(count), corners[:, 0], corners[:, 1] * channels].reshape(count, height, width, channels)
 
 

@@ -23,7 +23,8 @@ class Tiff:
     def __init__(self, content: bytes, wanted: int | None) -> None:
         self.content = content
         self.series: Any = tifffile.TiffFile(io.BytesIO(content), _multifile=False).series[0]
-        self.page, shape, axes = self.series.keyframe, self.series.shape, self.series.axes.replace("S", "C")
+        self.page: Any = self.series.keyframe
+        shape, axes = self.series.shape, self.series.axes.replace("S", "C")
         if len(axes) == 3 and "C" not in axes:
             # tifffile calls an axis Q if it was given a bare array, which may have had its channels last.
             axis = channel_axis(shape, wanted) if axes == "QYX" else 0
