@@ -12,7 +12,7 @@ from scipy.ndimage import gaussian_filter
 import trainer
 from tests.data.files import load, tiff, write
 from tests.support.replayed import Graph, replaying
-from tests.support.runs import assert_same_end, imago, metrics, refusal, rewind, train
+from tests.support.runs import assert_same_end, imago, losses, metrics, refusal, rewind, train
 from tests.training.test_changed_data import files, in_use
 from trainer.config.precedence import new_config
 from trainer.data.headers import as_npy
@@ -113,6 +113,12 @@ def test_patches_resume_exactly_and_no_crop_touches_a_held_out_pixel(tmp_path, m
         imago("train", "--out", run := rewind(shutil.copytree(whole, tmp_path / "run"), 4))
     assert_same_end(run, whole)
     assert Graph.replays and trainer.load(run).pixels([0]).dtype == np.uint16
+
+
+def test_the_process_is_fitted_to_crops_and_not_to_the_grid_of_patches(tmp_path):
+    """Each patch is flat, but a crop has edges. The loss starts near 1 if the process expects those."""
+    data = write(tmp_path / "data", {"a.tif": tiff(scene(8).repeat(8, 0).repeat(8, 1))})
+    assert losses(train(data, tmp_path / "run", "--dataset.fit", "patches", "--steps", 3))[0] < 2
 
 
 def test_a_copy_of_a_crop_between_the_patches_is_found(tmp_path):

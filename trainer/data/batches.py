@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.order import evenly_spaced
+from trainer.data.order import Purpose, evenly_spaced, generator
 from trainer.data.patches import Neighbours
 
 
@@ -47,6 +47,13 @@ class Examples:
 
     def gather(self, indices: np.ndarray | slice = slice(None)) -> Tensor:
         return torch.from_numpy(np.asarray(self.array[self.rows[indices]]))
+
+    def as_shown(self) -> Tensor:
+        """All of them. Of patches, a crop near each, since their grid may line up with a pattern in the images."""
+        if not self.neighbours:
+            return self.gather()
+        slides = generator(0, Purpose.EVALUATION).uniform(-1, 1, (len(self), 2))
+        return torch.from_numpy(self.neighbours.crops(self.array, slides))
 
     def clean(self, gathered: Tensor, flip: Tensor | None = None) -> Tensor:
         """What the model diffuses, on whichever device `gathered` has been moved to."""

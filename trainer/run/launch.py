@@ -142,7 +142,7 @@ def build_trainer(
     denoiser = build_denoiser(plan, inputs.network, codec, classes)
     if is_fresh:
         sample = examples.spread(max(16, VALUES_TO_FIT // examples.array[0].size))
-        denoiser.process.fit(sample.clean(sample.gather()))
+        denoiser.process.fit(sample.clean(sample.as_shown()))
     for layer in denoiser.modules():
         if plan.diffusion.is_steered and isinstance(layer, ConditionEmbedding) and layer.vectors is not None:
             # Augmentation may set in late, when random vectors for it would upset all that the network has learned.
