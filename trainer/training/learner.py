@@ -15,7 +15,7 @@ from trainer.models.network import hidden_matrices
 from trainer.storage.checkpoint import Checkpoint
 from trainer.training.average import WeightAverage
 from trainer.training.compiler import Compiler
-from trainer.training.cuda_graphs import CudaGraphs
+from trainer.training.cuda_graphs import CudaGraphs, Part
 from trainer.training.dropout import use_keyed_dropout
 from trainer.training.exchange import Exchange
 from trainer.training.guide import Snapshots
@@ -110,7 +110,7 @@ class Learner:
         gradient, losses = self.differentiate(passes)
         self.exchange.average(gradient.values)
         # Each new set of weights that have a gradient would be compiled again.
-        descend = self.descent if gradient.unused else self.descend
+        descend: Part = self.descent if gradient.unused else self.descend
         return [*losses, ("grad_norm", descend(*gradient, len(passes)))]
 
     def copy_main_rank(self) -> None:

@@ -17,7 +17,7 @@ from trainer.ranks import Ranks
 # fp16 skips some steps by design, while its loss scale settles, and a loss can spike and recover. This is beyond both.
 MOST_BAD_STEPS, BRIEF_SPIKE = 25, 4
 # As multiples of the loss of an untrained network, which is about 1 for every process.
-RECOVERED_LOSS, HIGH_LOSS, HOPELESS_LOSS = 0.95, 3, 100
+RECOVERED_LOSS, HIGH_LOSS, EXPLODED_LOSS, HOPELESS_LOSS = 0.95, 3, 20, 100
 RECENT_STEPS = 10
 MOST_UNREAD_STEPS = 100
 
@@ -100,7 +100,7 @@ class Losses:
             fault = f"no gradient has been finite from step {step - skipped + 1} to step {step}"
         elif high >= MOST_BAD_STEPS or (is_last and self.is_exploding):
             fault = f"the loss has exploded to {self.latest:.3g} in the {high} steps up to step {step}"
-        elif is_last and self.highest > HOPELESS_LOSS * (self.untrained or 1) and self.recent > RECOVERED_LOSS:
+        elif is_last and self.highest > EXPLODED_LOSS * (self.untrained or 1) and self.recent > RECOVERED_LOSS:
             fault = f"the loss exploded to {self.highest:.3g}, and is now no lower than an untrained network's"
         else:
             return
