@@ -58,6 +58,16 @@ def test_a_step_that_fills_much_of_the_gpu_is_not_recorded(shapes, trained, tmp_
     assert Graph.replays == 0
 
 
+def test_parts_that_ran_compiled_are_warmed_up_again_when_the_compiler_fails(shapes, tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise torch._dynamo.exc.TorchDynamoException("a full disk")
+
+    monkeypatch.setattr(torch, "compile", lambda part, **options: fail if part.__name__ == "descent" else part)
+    with replaying():
+        train(shapes, tmp_path / "run", "--compile", "on")
+    assert Graph.replays == 3 * 10
+
+
 def test_a_step_that_cannot_be_recorded_names_the_option(shapes, tmp_path, monkeypatch):
     monkeypatch.setattr("trainer.models.networks.unet.pixel_norm", lambda x: x / max(1, x.std().item()))
     with replaying():

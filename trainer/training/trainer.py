@@ -144,9 +144,11 @@ class Trainer:
         self.losses.add(self.step, figures)
         if self.learner.snapshots and is_snapshot(self.step):
             self.learner.snapshots.take(self.model.denoiser)
-        if self.compiler.is_new and self.compiler.settle(self.ranks):
-            self.graphs.forget()
-            self.learner.copy_main_rank()
+        if self.compiler.is_new:
+            if self.compiler.settle(self.ranks):
+                self.learner.copy_main_rank()
+            if not self.compiler.is_on:
+                self.graphs.forget()  # a part that ran compiled has yet to warm up its eager kernels
 
     def learning_rate(self, step: int) -> float:
         return self.plan.optimizer.lr * self.schedule.factor(self.plan, step)
