@@ -169,3 +169,11 @@ def test_the_cards_snippet_runs_as_it_stands(trained, tmp_path, monkeypatch):
     assert Image.open("sample.png").size == (8, 8)
     assert "No licence is stated" in card and "| 0 of 2 | 0% to 66% |" in card
     assert "cc-by-4.0" in refusal("export", trained, "--out", "other", "--license", "x\nother: y")
+
+
+def test_a_callbacks_kid_in_a_stored_run_is_not_taken_for_ours(run, tmp_path):
+    """Up to format 4, a callback could return a figure of that name."""
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    (run / "metrics.jsonl").write_text("".join(json.dumps(row | {"kid": 0.5}) + "\n" for row in rows))
+    imago("export", run, "--out", tmp_path / "model")
+    assert "KID" not in (tmp_path / "model/README.md").read_text()
