@@ -9,6 +9,7 @@ import trainer
 from tests.support.images import read_images, write_shapes
 from tests.support.runs import QUIET, imago, metrics, refusal, saved_steps, status, tiles, train
 from trainer.diffusion.samplers import SAMPLERS
+from trainer.storage.opening import open_model
 
 
 def test_a_short_run_learns_its_images_and_their_classes(tmp_path):
@@ -156,6 +157,7 @@ def test_settings_are_saved_into_a_run_and_an_export(run, trained, tmp_path, cap
         imago("settings", source, "--steps", 5, "--guidance", 3)
         assert "--steps 5" in capsys.readouterr().out
         assert np.array_equal(trainer.load(source).pixels(range(2)), expected)
+        assert open_model(str(source)).untuned.steps == 5
     assert "export it first" in refusal("settings", run / "checkpoints/step_00000004", "--steps", 3)
     imago("train", "--out", run)
     assert metrics(run)[-1]["sampling"] == "dpmpp-2m-half 5 0.1 3.0 2.4"

@@ -24,6 +24,8 @@ def save_sampling(model: SavedModel, folder: Path, changes: Options) -> None:
     elif (folder / export.WEIGHTS).exists():
         content = read_json(folder / export.CONFIG)
         content["config"]["sampling"] = sampling
+        if "untuned" in content:  # which --init starts from
+            content["untuned"] |= {name: sampling[name] for name in changes}
         write_json(folder / export.CONFIG, content | {"format": max(FORMAT, content["format"])})
     else:
         raise UserError(
