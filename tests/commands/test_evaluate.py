@@ -13,7 +13,10 @@ from transformers import Dinov2Config, Dinov2Model
 from tests.support.images import write_shapes
 from tests.support.runs import QUIET, completed, imago, launch_command, refusal, tiles
 from trainer.evaluation import features
+from trainer.evaluation.report import class_rows
 from trainer.sampling import pipeline
+from trainer.storage.copy_tally import Tally
+from trainer.storage.run_folder import RunFolder
 
 
 @pytest.fixture(scope="module")
@@ -211,6 +214,23 @@ def test_the_list_names_each_images_nearest_file(tmp_path, evaluate):
     assert [row["is_copy"] for row in others] == ["false"] * 3
     assert (result["copies"], result["copy_interval"]) == (1, pytest.approx([0.046, 0.699], abs=1e-3))
     assert "the input" in refusal("evaluate", *common, tmp_path / "real/=0.png", "--overwrite")
+
+
+def test_a_search_of_other_images_does_not_clear_a_model_of_copying(run, tmp_path, tiny_dinov2, capsys):
+    imago("export", run, "--out", tmp_path / "export")
+    common = "compare", run, tmp_path / "export", "--weights", tiny_dinov2, "--count", 8, "--per-class", 0
+    imago(*common)
+    assert f"The training images of {tmp_path / 'export'} are not at hand" in capsys.readouterr().out
+    imago("sample", run, "--count", 8, "--out", tmp_path / "drawn")
+    imago(*common, "--data", tmp_path / "drawn", "--json")
+    own, exported = json.loads(capsys.readouterr().out)
+    assert (own["copies_of"], own["copies"]) == ("the training images", 0)
+    assert exported["copies_of"] == "the --data images" and exported["copies"] > 0
+
+    folder = RunFolder(run)
+    score = folder.scores()[-1] | {"copies_of": "the --data images"}
+    score["by_class"] = {"disc": Tally(0, 500).figures()}
+    assert all(row["tally"].samples < 500 for row in class_rows({}, folder.metrics(), [score])[1])
 
 
 def test_compare_scores_on_equal_seeds_and_keeps_the_scores(run, tmp_path, tiny_dinov2, evaluate, capsys):

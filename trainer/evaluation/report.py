@@ -109,6 +109,8 @@ def class_rows(counts: dict[str, int], rows: Sequence[Row], scores: Sequence[Row
             if "kid" in each and each["count"] >= figures.get(name, each)["count"]:
                 figures[name] = each
         for name, tally in class_tallies(score).items():
+            if score["copies_of"] != "the training images" and not tally.is_copying:
+                continue  # other images cannot clear a class
             tallies[name] = max(tallies.get(name, tally), tally, key=lambda each: (each.is_copying, each.samples))
     names = sorted(counts or tallies, key=lambda name: not (name in tallies and tallies[name].is_copying))
     return step, [

@@ -82,6 +82,9 @@ def comparison_table(results: Sequence[Result]) -> str:
         if result["copying_classes"] or (tally and tally.is_copying):
             where = f" in {listed([*map(repr, result['copying_classes'])], 5)}" if result["copying_classes"] else ""
             remarks.append(f"{result['name']} copies its training images{where}, which flatters its scores.")
+        elif tally and result["copies_of"] != "the training images":
+            whose = f"The training images of {result['name']} are not at hand"
+            remarks.append(f"{whose}, so its near-copies are those of {result['copies_of']}.")
     if (real := first["real"]) and "at_real_count" not in first:
         rows.append(["real images", "", f"{real['fd']:.1f}", *score_cells(real), "", ""])
     remarks += dict.fromkeys(remark for result in results for remark in result["remarks"] if "precision" in remark)

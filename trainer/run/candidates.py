@@ -130,13 +130,14 @@ def model_candidates(
     missing = class_minimum(request, len(wanted)) - class_sizes(labels, len(model.classes))[wanted]
     labels = np.concatenate([labels, np.repeat(wanted, missing.clip(min=0))])
     pipeline, settings = replace(pipeline, label_cycle=labels.tolist()), pipeline.settings(sampling)
+    others = "the --data images" if request.data else "the real images"
     description = {
         "source": model.origin,
         "step": model.step,
         "seed": seed,
         "sampling": settings.model_dump(),
         "is_own_sampling": settings == pipeline.config.sampling,
-        "copies_of": "the training images" if is_training else "the --data images",
+        "copies_of": "the training images" if is_training else others,
     }
 
     def draw(indices: np.ndarray) -> np.ndarray:

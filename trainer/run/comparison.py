@@ -16,7 +16,7 @@ from trainer.evaluation.features import FeatureNetwork
 from trainer.ranks import Ranks
 from trainer.run.candidates import model_candidates, real_images
 from trainer.run.evaluation import evaluate
-from trainer.run.reference import Request, training_data
+from trainer.run.reference import Request, named_data, training_data
 from trainer.sampling.pipeline import Pipeline
 from trainer.storage.saved_model import SavedModel
 
@@ -59,8 +59,10 @@ def compare(
     evaluations, tiles, captions = [], [], []
     for entry in entries:
         model, pipeline, real = entry.model, pipeline_of(entry.model), shared
-        if model.run and model is not leader:
-            real = (own, True, shared[2]) if (own := training_data(ranks, model, request)) else shared
+        if model is not leader:
+            own = training_data(ranks, model, request) if model.run else None
+            searched = own or (named_data(ranks, leader.config, request) if request.data else shared[0])
+            real = searched, bool(own), shared[2]
         candidates = model_candidates(model, pipeline, real, request, seed, entry.sampling)
         if evaluation := evaluate(ranks, candidates, request, network, device):
             evaluation.keep_with_run()
