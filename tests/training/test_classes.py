@@ -24,6 +24,7 @@ from trainer.evaluation.held_out import denoising_error
 from trainer.sampling.pipeline import class_indices
 from trainer.storage.copy_history import records_of
 from trainer.storage.copy_tally import Tally
+from trainer.storage.run_folder import RunFolder
 from trainer.training.trainer import Trainer
 
 RARE = "=rosé"
@@ -103,6 +104,23 @@ def test_a_shared_report_keeps_samples_that_are_no_copies(trained, tmp_path):
         in (tmp_path / "shared.html").read_text()
     )
     assert "the input" in refusal("report", trained, "--out", trained / "report.html", "--overwrite")
+
+
+@pytest.mark.parametrize("kept", ["none", "pooled"])
+def test_a_shared_report_leaves_out_samples_whose_classes_were_not_checked(copier, tmp_path, kept):
+    """As with --regularize off --eval.count 0, and as in a run of format 4."""
+    run = RunFolder(shutil.copytree(copier, tmp_path / "run"))
+    rows = [{name: value for name, value in row.items() if not name.startswith("copy_")} for row in run.metrics()]
+    rows[-1] |= {"copy_rate": 0.0, "copy_samples": 192} if kept == "pooled" else {}
+    run.write_metrics(rows)
+    imago("report", run.path, "--out", tmp_path / "shared.html")
+    assert base64.b64encode(run.picture("final").read_bytes()).decode() not in (tmp_path / "shared.html").read_text()
+
+
+def test_no_copies_searches_the_images_that_are_named(trained, tmp_path, capsys):
+    imago("sample", trained, "--count", 8, "--out", tmp_path / "drawn")
+    imago("sample", trained, "--count", 8, "--out", tmp_path / "new", "--no-copies", "--data", tmp_path / "drawn")
+    assert min(int(row["index"]) for row in csv.DictReader((tmp_path / "new/metadata.csv").open())) > 8
 
 
 def test_a_rare_class_that_is_copied_raises_the_protection_but_ends_no_run(imbalanced, tmp_path, clock, capsys):

@@ -28,4 +28,4 @@ def run(arguments: argparse.Namespace) -> None:
     check_outputs([arguments.out], model_files(str(folder.path)), arguments.overwrite)
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     write_report(folder, folder.metrics(), shared_as=arguments.out)
-    logger.info("Wrote %s, without training images, file names, or samples of steps that copy.", arguments.out)
+    logger.info("Wrote %s, without training images, file names, or samples of steps that may copy.", arguments.out)

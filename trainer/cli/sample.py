@@ -108,7 +108,8 @@ def batches(model: SavedModel, pipeline: "Pipeline", arguments: argparse.Namespa
     from trainer.run.reference import Request, copy_search, named_data, training_data
 
     cycle, request = pipeline.label_indices(arguments.label), Request(arguments.data, {})
-    data = training_data(Ranks(), model, request) or named_data(Ranks(), model.config, request)
+    own = None if arguments.data else training_data(Ranks(), model, request)
+    data = own or named_data(Ranks(), model.config, request)
     if not (search := copy_search(data, model.classes, pipeline.device)).can_judge:
         raise UserError("copying cannot be judged against fewer than 3 different images, so --no-copies cannot be kept")
     return without_copies(pixels, search, arguments.count, cycle, size)

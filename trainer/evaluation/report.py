@@ -15,7 +15,7 @@ from trainer.evaluation.held_out import NOISE_LEVELS
 from trainer.evaluation.tables import with_interval
 from trainer.evaluation.verdict import findings_of, warnings_of
 from trainer.files import read_json, replacing, write_json
-from trainer.storage.checkpoint import published
+from trainer.storage.checkpoint import MANIFEST, published
 from trainer.storage.copy_history import CopyHistory, class_tallies, copying_in_scores, records_of, standing_record
 from trainer.storage.copy_tally import Tally
 from trainer.storage.run_folder import Row, RunFolder
@@ -141,6 +141,16 @@ def last_step_without_copies(rows: Sequence[Row], scores: Sequence[Row]) -> floa
     return max((step for step in records if step < min(found)), default=0) if found else math.inf
 
 
+def last_step_checked(folder: RunFolder) -> float:
+    """Later samples are past the safe steps, and no check of each class speaks for them."""
+    if not (config := folder.read_config()):
+        return 0
+    history, paths = CopyHistory.of(folder, config.sampling), published(folder.checkpoints).values()
+    has_classes = any(read_json(path / MANIFEST).get("classes") for path in paths)
+    passed = [step for step, each in history.records.items() if each.passes and (each.copy_classes or not has_classes)]
+    return max([history.safe_steps, *passed])
+
+
 @cache
 def template() -> jinja2.Template:
     templates = jinja2.Environment(loader=jinja2.PackageLoader("trainer.evaluation", "."), autoescape=True)
@@ -150,7 +160,7 @@ def template() -> jinja2.Template:
 def write_report(folder: RunFolder, rows: Sequence[Row], shared_as: Path | None = None) -> None:
     """A page that is `shared_as` another file shows no training image, copy of one, or file name."""
     summary, scores, step = read_json(folder.summary_file), folder.scores(), rows[-1]["step"] if rows else 0
-    last_shown = last_step_without_copies(rows, scores) if shared_as else math.inf
+    last_shown = min(last_step_without_copies(rows, scores), last_step_checked(folder)) if shared_as else math.inf
     previews = [row["step"] for row in rows if row["step"] <= last_shown and folder.preview(row["step"]).exists()]
     pictures = [
         *(["final", "trajectory"] if step <= last_shown else []),
