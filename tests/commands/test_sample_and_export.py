@@ -9,6 +9,7 @@ import trainer
 from tests.support.images import read_images, write_shapes
 from tests.support.runs import QUIET, imago, metrics, refusal, saved_steps, status, tiles, train
 from trainer.diffusion.samplers import SAMPLERS
+from trainer.storage.opening import open_model
 
 
 def test_a_short_run_learns_its_images_and_their_classes(tmp_path):
@@ -156,6 +157,7 @@ def test_settings_are_saved_into_a_run_and_an_export(run, trained, tmp_path, cap
         imago("settings", source, "--steps", 5, "--guidance", 3)
         assert "--steps 5" in capsys.readouterr().out
         assert np.array_equal(trainer.load(source).pixels(range(2)), expected)
+        assert open_model(str(source)).untuned.steps == 5
     assert "export it first" in refusal("settings", run / "checkpoints/step_00000004", "--steps", 3)
     imago("train", "--out", run)
     assert metrics(run)[-1]["sampling"] == "dpmpp-2m-half 5 0.1 3.0 2.4"
@@ -169,3 +171,11 @@ def test_the_cards_snippet_runs_as_it_stands(trained, tmp_path, monkeypatch):
     assert Image.open("sample.png").size == (8, 8)
     assert "No licence is stated" in card and "| 0 of 2 | 0% to 66% |" in card
     assert "cc-by-4.0" in refusal("export", trained, "--out", "other", "--license", "x\nother: y")
+
+
+def test_a_callbacks_kid_in_a_stored_run_is_not_taken_for_ours(run, tmp_path):
+    """Up to format 4, a callback could return a figure of that name."""
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    (run / "metrics.jsonl").write_text("".join(json.dumps(row | {"kid": 0.5}) + "\n" for row in rows))
+    imago("export", run, "--out", tmp_path / "model")
+    assert "KID" not in (tmp_path / "model/README.md").read_text()
