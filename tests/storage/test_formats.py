@@ -29,6 +29,12 @@ def test_an_export_gives_its_samples(stored, network):
     assert_samples(stored / "exports" / network, stored / "expected" / f"{network}.png")
 
 
+def test_an_export_of_five_float_channels_gives_its_samples_in_their_units():
+    samples = trainer.load(STORED / "5/exports/bands", precision="fp32").pixels(range(2), seed=0)
+    expected = np.load(STORED / "5/expected/bands.npy")
+    assert (np.abs(samples - expected) < 0.01 * expected.std(axis=(0, 1, 2))).all()
+
+
 @every_format
 def test_a_checkpoint_gives_its_samples(stored):
     assert_samples(stored / "run/checkpoints/step_00000004", stored / "expected/checkpoint.png")
