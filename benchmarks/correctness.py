@@ -23,7 +23,6 @@ TRAINING = {
     "batch": 16,
     "steps": STEPS,
     "compile": False,
-    "cuda_graphs": False,
     "precision": "fp32",
     # Over DDP's first bucket of 1 MB, so that the graph is cut there.
     "model": {"widths": [32, 96], "dropout": 0.1},
@@ -107,7 +106,7 @@ def fit(data: str, out: Path, **options: object) -> list[float]:
 
 
 def exact_resume(data: str, out: str) -> dict:
-    """An eager run, resumed as a GPU would by default. Its losses are those that the other checks must follow."""
+    """An eager run, which a GPU resumes as CUDA graphs. Its losses are those that the other checks must follow."""
     whole, resumed = Path(out) / "whole", Path(out) / "resumed"
     losses = fit(data, whole, deterministic=True)
     shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns(f"step_{STEPS:08d}"))

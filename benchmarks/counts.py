@@ -24,7 +24,7 @@ from trainer.training.trainer import Trainer
 
 # What an H100 gets for 500 to 3,000 images.
 DEFAULT = "--model.widths 96,128,192,256 --model.depth 1 --model.patch 2 --model.attended 2 --batch 128 --accumulate 1"
-QUIET = "--compile --cuda-graphs off --wandb.mode disabled --sampling.steps 2 --preview.final 2 --eval.count 2"
+QUIET = "--compile --wandb.mode disabled --sampling.steps 2 --preview.final 2 --eval.count 2"
 
 
 class EnoughError(BaseException):

@@ -45,8 +45,8 @@ def has_failed(figures: dict) -> bool:
 
 
 class Bench:
-    def __init__(self, data: Path, out: Path, minutes: float, rehearse: bool) -> None:
-        self.data, self.out, self.rehearse = data, out, rehearse
+    def __init__(self, data: Path, out: Path, minutes: float, rehearse: bool, cuda_graphs: bool) -> None:
+        self.data, self.out, self.rehearse, self.cuda_graphs = data, out, rehearse, cuda_graphs
         self.work = contenders.ROOT / "runs" / ("gpu-rehearsal" if rehearse else "gpu")
         self.end = psutil.Process().create_time() + 60 * minutes - TO_END
         self.results, self.names = contenders.Results(out, continues=True), []
@@ -131,20 +131,25 @@ class Bench:
             ours, steps = ("--recipe", "blog", *size, *compiled), only_steps(4 if self.rehearse else 20_480 // batch)
             add(f"blog {batch}: imago", self.imago, *ours, budget=steps)
             add(f"blog {batch}: lucidrains", self.peer, "lucidrains", *size, *self.bf16, *compiled, budget=seconds)
+            if batch == 32 and self.on_gpu:  # at 256 the device does not wait for launches
+                add(f"blog {batch}: imago, CUDA graphs", self.imago, *ours, "--cuda-graphs", budget=steps)
         add("blog 32: as written", self.peer, "blog", "--batch", 32, budget=seconds)
         rates = self.rates(rows)
         for batch, target in SPEED_UPS.items():
-            our_rate, their_rate = rates[f"blog {batch}: imago"], rates[f"blog {batch}: lucidrains"]
-            ratio = our_rate / their_rate if our_rate and their_rate else None
-            self.record(f"blog {batch}: imago, over the peer", against(ratio, "at least", target))
+            theirs = rates[f"blog {batch}: lucidrains"]
+            for name, ours in rates.items():
+                if name.startswith(f"blog {batch}: imago"):
+                    ratio = ours / theirs if ours and theirs else None
+                    self.record(f"{name}, over the peer", against(ratio, "at least", target))
 
     def default(self) -> None:
-        """The default 64 px network at batch 128: eager, as CUDA graphs, and compiled too. About 3 minutes."""
+        """The default 64 px network at batch 128: eager and compiled, with and without CUDA graphs. About 4 minutes."""
         widths, batch, steps = ("32,96", 16, 8) if self.rehearse else ("96,128,192,256", 128, 320)
         network = "--model.widths", widths, "--model.depth", 1, "--model.attended", 2, "--batch", batch
-        ways = {"default: eager": ["--compile=off", "--cuda-graphs=off"], "default: compiled": ["--compile"]}
+        ways = {"default: eager": ["--compile=off"], "default: compiled": ["--compile"]}
         if self.on_gpu:
-            ways["default: CUDA graphs"] = ["--compile=off"]
+            ways["default: CUDA graphs"] = ["--compile=off", "--cuda-graphs"]
+            ways["default: compiled CUDA graphs"] = ["--compile", "--cuda-graphs"]
         rows = {name: (partial(self.imago, name, *network, *way), only_steps(steps)) for name, way in ways.items()}
         for name, rate in self.rates(rows).items():
             if "--compile" in ways[name]:
@@ -195,7 +200,7 @@ class Bench:
         """The blog's 25,000 steps, and their samples. 8 minutes or more; if it runs out, the same command continues."""
         self.samples("reference")
         folder, steps = RunFolder(self.folder("runs", "reference")), 4 if self.rehearse else REFERENCE_STEPS
-        way = ["--sampling.steps", 10] if self.rehearse else ["--compile"]
+        way = ["--sampling.steps", 10] if self.rehearse else ["--compile", *["--cuda-graphs"] * self.cuda_graphs]
         options = *self.common, "--recipe", "blog", "--steps", steps, "--wandb.mode", "disabled", *NO_EXTRAS.split()
         if folder.status().get("state") == "finished":
             run = {"steps": folder.status()["step"], "seconds": sum(folder.status()["seconds"].values())}
@@ -203,7 +208,7 @@ class Bench:
             # It stops and saves in time for its samples, however far it has got.
             stop = "--stop.minutes", max(self.seconds_left - TO_SAMPLE_REFERENCE, 1) / 60
             job = partial(contenders.imago, folder.path, *options, *way, *stop)
-            run = self.outcome("blog 32: imago", job, most=np.inf)
+            run = self.outcome("blog 32: imago" + ", CUDA graphs" * self.cuda_graphs, job, most=np.inf)
         is_finished = run.get("steps") == steps
         self.record("reference", run | {"finished": is_finished})
         self.record("reference: steps", against(run.get("steps"), "at least", steps))
@@ -242,6 +247,7 @@ def main() -> None:
     for name in ("data", "out"):
         parser.add_argument(f"--{name}", type=contenders.path, required=True)
     parser.add_argument("--minutes", type=float, help="within which the command ends: 9, or 30 for a rehearsal")
+    parser.add_argument("--cuda-graphs", action="store_true", help="for the reference, once they have passed")
     parser.add_argument("--rehearse", action="store_true", help="at a tiny size, which a CPU can do")
     arguments = parser.parse_args()
     parts = arguments.parts or PARTS * arguments.rehearse
@@ -254,7 +260,7 @@ def main() -> None:
     if {"blog", "rival"} & set(parts) and not contenders.PEER_PACKAGES.is_dir():
         parser.error("the peers are not installed; run `make peers`")
     minutes = arguments.minutes or (30 if arguments.rehearse else 9)
-    bench = Bench(arguments.data, arguments.out, minutes, arguments.rehearse)
+    bench = Bench(arguments.data, arguments.out, minutes, arguments.rehearse, arguments.cuda_graphs)
     for part in parts:
         try:
             getattr(bench, part)()

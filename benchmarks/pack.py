@@ -25,7 +25,7 @@ from packaging.utils import canonicalize_name
 ROOT = Path(__file__).parents[1]
 PACK = ROOT / "pack"
 BUILT_FOR_THE_GPU = {"torch", "torchvision"}
-# These serve W&B, tables, TIFFs, Hub data sets and scoring. The benchmark reads a folder, and its samples are scored later.
+# These serve W&B, tables, TIFFs, Hub data sets and scoring. The benchmark reads a folder, and is scored later.
 NEVER_IMPORTED = {"wandb", "datasets", "pyarrow", "transformers", "imagecodecs", "python-calamine"}
 # What the peers import from Imago's development environment, besides their own requirements.txt.
 FOR_THE_PEERS = "diffusers", "scipy", "requests", "regex", "imageio", "networkx", "tifffile"

@@ -1,4 +1,4 @@
-"""The replayed step, which is the default on a GPU. `benchmarks.gpu correctness` checks it on a real one."""
+"""The step of --cuda-graphs. `benchmarks.gpu correctness` checks it on a real GPU."""
 
 import shutil
 from functools import partial
@@ -11,7 +11,7 @@ import trainer
 from tests.support.replayed import Graph, replaying
 from tests.support.runs import assert_same_end, completed, launch_command, losses, options, refusal, rewind, train
 from trainer.config.precedence import new_config
-from trainer.run.replaying import replays
+from trainer.run.launch import replays
 from trainer.storage.checkpoint import newest_good
 
 
@@ -79,22 +79,13 @@ class Mine(trainer.Denoising):
 
 
 @pytest.mark.parametrize(
-    ("given", "launch", "expected"),
+    ("given", "on_gpu", "objective", "expected"),
     [
-        ({}, {}, True),
-        ({}, {"ranks": 8}, True),
-        ({}, {"weights": 10**8}, True),
-        ({}, {"ranks": 8, "weights": 10**8}, False),
-        ({"cuda_graphs": False}, {}, False),
-        ({"cuda_graphs": True}, {"on_gpu": False}, False),
-        ({}, {"has_callbacks": True}, False),
-        ({"model.kind": "custom", "model.target": "mine:Net"}, {}, False),
-        ({"model.kind": "custom", "model.target": "mine:Net", "cuda_graphs": True}, {"has_callbacks": True}, True),
-        ({"cuda_graphs": True}, {"objective": Mine()}, False),
+        ({}, True, trainer.Denoising(), False),
+        ({"cuda_graphs": True}, True, trainer.Denoising(), True),
+        ({"cuda_graphs": True}, False, trainer.Denoising(), False),
+        ({"cuda_graphs": True}, True, Mine(), False),
     ],
 )
-def test_only_imagos_own_code_is_replayed_unasked(given, launch, expected):
-    usual = {"on_gpu": True, "ranks": 1, "weights": 10**6, "objective": trainer.Denoising(), "has_callbacks": False}
-    launch = SimpleNamespace(**usual | launch)
-    network = torch.nn.Linear(launch.weights, 1, device="meta")
-    assert replays(new_config(given), launch, network, launch.objective, launch.has_callbacks) is expected
+def test_graphs_need_a_gpu_and_imagos_own_objective(given, on_gpu, objective, expected):
+    assert replays(new_config(given), SimpleNamespace(on_gpu=on_gpu), objective) is expected

@@ -75,8 +75,8 @@ class Config(Section):
     """Split each rank's share of a batch into this many passes, to save memory. By default 1, or a few on a CPU."""
     compile: Annotated[bool | None, Mark.EXECUTION] = None
     """Use torch.compile. By default on a GPU only, and only if the budget is long enough to repay it."""
-    cuda_graphs: Annotated[bool | None, Mark.EXECUTION] = None
-    """Record the step once and replay it, which saves its kernel launches. By default unless it has code of yours."""
+    cuda_graphs: Annotated[bool, Mark.EXECUTION] = False
+    """Record the step once and replay it, which saves its kernel launches. Not yet run on a GPU."""
     compress_gradients: Annotated[bool, Mark.EXECUTION] = False
     """Exchange gradients between ranks in bf16, which halves the traffic."""
     deterministic: Annotated[bool, Mark.EXECUTION] = False

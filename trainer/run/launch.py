@@ -36,7 +36,6 @@ from trainer.run.fine_tuning import inherited_weights
 from trainer.run.inputs import Inputs, open_inputs
 from trainer.run.latents import encoded
 from trainer.run.plan import plan_of, workload_of
-from trainer.run.replaying import replays
 from trainer.run.request import is_trial, settled_config, sweep_run_id
 from trainer.run.resuming import check_same_run, is_finished, latest_checkpoint, reopen
 from trainer.run.self_test import self_test
@@ -134,7 +133,6 @@ def build_trainer(
     accelerator: Accelerator,
     ranks: Ranks,
     is_fresh: bool,
-    has_callbacks: bool,
 ) -> Trainer:
     data, codec, classes = inputs.data, inputs.codec, inputs.data.selection.classes
     examples = encoded(ranks, codec, data.listed_train, data.images, accelerator.device).subset(data.epoch)
@@ -151,12 +149,21 @@ def build_trainer(
         denoiser.load_state_dict(inherited_weights(denoiser, plan, classes, inputs.source, inputs.source.weights))
     check_against_cpu(Pipeline(denoiser, codec, plan, classes), accelerator.device)
     objective = objective or Denoising(plan.diffusion.loss)
-    is_replayed = replays(plan, workload, denoiser, objective, has_callbacks)
+    is_replayed = replays(plan, workload, objective)
     execution = passes(plan, workload), compiles(plan, workload), is_replayed
     trainer = Trainer(denoiser, objective, examples, plan, [], accelerator, ranks, codec, classes, *execution)
     if (source := inputs.source) and source.guide and (snapshots := trainer.learner.snapshots):
         snapshots.start_from(inherited_weights(denoiser, plan, classes, source, source.guide))
     return trainer
+
+
+def replays(plan: Plan, workload: Workload, objective: Objective) -> bool:
+    """Whether the step runs as CUDA graphs."""
+    if not (plan.cuda_graphs and workload.on_gpu):
+        return False
+    if is_foreign := type(objective) is not Denoising:
+        logger.warning("Your objective's Python must run at every step, so this run uses no CUDA graphs.")
+    return not is_foreign
 
 
 def own_callbacks(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) -> list[Callback]:
