@@ -200,9 +200,14 @@ def test_channels_are_never_dropped_unasked(tmp_path):
     assert mixed["c.tif"].startswith("it has 3 channels of uint16") and "of uint8" in mixed["d.png"]
 
 
-def test_pages_are_channels_only_if_asked(tmp_path):
+@pytest.mark.parametrize("page_by_page", [False, True])
+def test_pages_are_channels_only_if_asked(tmp_path, page_by_page):
     values = noise(5, 8, 8)
-    write(tmp_path, {"a.tif": tiff(values, metadata=None, **GREY)})
+    if page_by_page:
+        for page in values:
+            tifffile.imwrite(tmp_path / "a.tif", page, append=True)
+    else:
+        write(tmp_path, {"a.tif": tiff(values, metadata=None, **GREY)})
     assert np.array_equal(load(tmp_path).values[..., 0], values[:1]) and "further pages" in said(load(tmp_path))
     assert np.array_equal(first(load(tmp_path, channels=5).values), [values])
 

@@ -17,12 +17,21 @@ COLOURS = {PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.RGB
 ALPHA = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 
 
+def has_twin_series(file: tifffile.TiffFile) -> bool:
+    """A further series of another shape is a thumbnail or a slide's label."""
+    return any(other.shape == file.series[0].shape for other in file.series[1:])
+
+
 class Tiff:
     """Its first series at full resolution. Of slices, time points and plain pages, the first is read."""
 
     def __init__(self, content: bytes, wanted: int | None) -> None:
         self.content = content
-        self.series: Any = tifffile.TiffFile(io.BytesIO(content), _multifile=False).series[0]
+        file = tifffile.TiffFile(io.BytesIO(content), _multifile=False)
+        if has_twin_series(file) and file.is_shaped and file.series[0].axes == "YX":  # written page by page
+            file = tifffile.TiffFile(io.BytesIO(content), _multifile=False, is_shaped=False)
+        self.has_more_series = has_twin_series(file)
+        self.series: Any = file.series[0]
         self.page: Any = self.series.keyframe
         shape, axes = self.series.shape, self.series.axes.replace("S", "C")
         if len(axes) == 3 and "C" not in axes:
@@ -41,7 +50,7 @@ class Tiff:
         if not is_picture and (kind == "uint8" or (kind == "uint16" and page.iccprofile)):
             has_alpha = len(page.extrasamples) == 1 and page.extrasamples[0] in ALPHA
             is_picture = self.bands == page.samplesperpixel == COLOURS[page.photometric] + has_alpha
-        has_more = self.series.size > self.height * self.width * self.bands
+        has_more = self.has_more_series or self.series.size > self.height * self.width * self.bands
         return Header(Depth(kind, self.bands), is_picture, has_more_pages=has_more)
 
     @property
