@@ -200,6 +200,12 @@ def test_channels_are_never_dropped_unasked(tmp_path):
     assert mixed["c.tif"].startswith("it has 3 channels of uint16") and "of uint8" in mixed["d.png"]
 
 
+def test_floats_among_integers_do_not_train_as_black(tmp_path):
+    files = {"a.tif": tiff(noise(8, 8)), "b.tif": tiff(noise(8, 8, seed=1))}
+    images = load(write(tmp_path, files | {"c.tif": tiff(noise(8, 8, dtype="f4", high=1))}))
+    assert names(images) == list(files) and "c.tif: it has 1 channel of float32" in images.objection()
+
+
 @pytest.mark.parametrize("page_by_page", [False, True])
 def test_pages_are_channels_only_if_asked(tmp_path, page_by_page):
     values = noise(5, 8, 8)

@@ -27,10 +27,10 @@ class Raster(NamedTuple):
 
 
 def raster_of(content: bytes, framing: Framing) -> Raster:
-    """Raises unless the file is of the set's own kind, since bytes among deeper values are in other units."""
+    """Raises unless the file is of the set's own kind, since bytes, wider integers and floats differ in their units."""
     assert framing.depth
     header = header_of(content, framing.depth.bands)
-    ours, theirs = ((depth.bands, depth.number_type == "uint8") for depth in (framing.depth, header.depth))
+    ours, theirs = ((bands, kind == "uint8", kind == "float32") for kind, bands in (framing.depth, header.depth))
     if ours != theirs:
         raise ValueError(f"it has {header.depth}, where the first images have {framing.depth}")
     if content.startswith(TIFF):
