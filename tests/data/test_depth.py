@@ -156,6 +156,14 @@ def test_a_range_that_is_given_needs_no_second_preparation_and_says_what_it_clip
     assert "LOW under HIGH" in refusal("inspect", tmp_path, "--dataset.range", "-1,-2")
 
 
+def test_a_number_type_must_hold_the_range(tmp_path):
+    write(tmp_path, {"a.npy": as_npy(noise(4, 8, 8, 1, dtype="f4", low=-1000))})
+    for options in ({"range": "0,4095", "dtype": "uint8"}, {"dtype": "uint16"}):
+        with pytest.raises(UserError, match="cannot hold"):
+            load(tmp_path, **options)
+    assert load(tmp_path, range="0,65540", dtype="uint16").range == (0, 65540)
+
+
 def test_a_hot_pixel_does_not_darken_the_set(tmp_path):
     values = noise(400, 8, 8)
     values[3, 3, 3] = 65535

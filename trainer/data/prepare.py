@@ -38,6 +38,7 @@ from trainer.data.headers import Header, header_of, settled
 from trainer.data.image_set import FILES, PIXELS, ImageSet, write_set
 from trainer.data.patches import FIRST
 from trainer.data.pool import Reusable, cut_all, decode_all
+from trainer.data.ranges import require_room
 from trainer.data.sources.hub import HubUnavailable
 from trainer.data.sources.locate import Located, locate
 from trainer.errors import UserError
@@ -85,7 +86,10 @@ def first_suitable(folders: Iterable[Path], options: DatasetConfig) -> ImageSet 
 
 def prepare(source: str | Located | None, size: tuple[int, int], options: DatasetConfig) -> ImageSet:
     """The images of `source` (None: the built-in set) at `size` (height, width), decoded only if not yet cached."""
-    return found_or_built(source, framing_of(size, options), options).within(options.range)
+    images = found_or_built(source, framing_of(size, options), options).within(options.range)
+    if images.range and options.dtype and options.dtype != images.number_type:
+        require_room(images.range, options.dtype)
+    return images
 
 
 def found_or_built(source: str | Located | None, framing: Framing, options: DatasetConfig) -> ImageSet:

@@ -109,6 +109,16 @@ def in_own_units(levels: np.ndarray, pairs: Range | None, dtype: str | None) -> 
     return values.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
 
 
+def require_room(pairs: Range, dtype: str) -> None:
+    """A range that was taken from the data is rounded outwards, and so may pass the type's limits a little."""
+    low, high = min(pairs), max(pairs)
+    if dtype != "float32" and max(np.iinfo(dtype).min - low, high - np.iinfo(dtype).max) > (high - low) / 100:
+        raise UserError(
+            f"the range runs from {low:g} to {high:g}, which samples of --dataset.dtype {dtype} cannot hold. "
+            "Leave that option out, or give float32"
+        )
+
+
 def as_bytes(levels: np.ndarray) -> np.ndarray:
     """For the eye, from (..., C). One channel is grey. Others spread from red to blue, so that each of them shows."""
     if levels.dtype == np.uint8:
