@@ -136,6 +136,13 @@ def test_a_doubtful_array_is_refused(tmp_path, files, message):
         load(write(tmp_path, files))
 
 
+def test_the_bands_of_one_scene_are_not_taken_for_grey_images(tmp_path):
+    write(tmp_path, {"a.npy": as_npy(noise(5, 8, 24))})
+    with pytest.raises(UserError, match="channels 5 if it is one image"):
+        load(tmp_path, fit="patches")
+    assert load(tmp_path, fit="patches", channels=5).values.shape == (3, 8, 8, 5)
+
+
 def test_a_pickle_in_an_array_is_never_loaded(tmp_path):
     assert "a pickle" in load(write(tmp_path, {"a.npy": pickled()})).objection()
 

@@ -138,9 +138,10 @@ class ArrayFiles:
         channels = shape[axis := channel_axis(shape, wanted)]
         if channels == wanted or wanted == 1:
             return channels != wanted
-        if channels <= FEW_CHANNELS:
-            return self.is_alone and axis == 0
-        if self.is_alone and (axis == 0 or shape[0] != shape[1]):
+        if channels <= FEW_CHANNELS and not (self.is_alone and axis == 0):
+            return False
+        may_be_one_scene = self.options.fit == "patches" and channels <= FEW_CHANNELS
+        if self.is_alone and (axis == 0 or shape[0] != shape[1]) and not may_be_one_scene:
             return True
         raise UserError(
             f"{title} has the shape {shape}. Give --dataset.channels 1 if these are {shape[0]:,} grey images, or "
