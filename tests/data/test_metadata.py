@@ -122,3 +122,13 @@ def test_the_other_columns_and_the_captions_are_kept(tmp_path):
     images = load(write(tmp_path, {"a.png": 1, "b.png": 2, "b.txt": "A dog, é\n", "metadata.csv": table}))
     assert (images.column("age"), images.column("caption")) == (["3", None], [None, "A dog, é"])
     assert load(write(tmp_path, {"b.txt": "edited"}), labels=False).column("caption") == [None, "edited"]
+
+
+def test_a_table_does_not_label_another_split_that_has_the_same_ids(tmp_path):
+    files = {"train/1.png": 1, "train/2.png": 2, "test/1.png": 3, "test/2.png": 4}
+    write(tmp_path, files | {"labels.csv": "id,label\n1,cat\n2,dog", "testLabels.csv": "id,label\n1,dog\n2,cat"})
+    assert labels_by_shade(load(tmp_path, table="labels.csv")) == {1: "cat", 2: "dog"}
+    assert labels_by_shade(load(tmp_path, table="testLabels.csv", split="test")) == {3: "dog", 4: "cat"}
+    for table, split in (("labels.csv", "test"), ("testLabels.csv", None)):
+        with pytest.raises(UserError, match="only images that are not read"):
+            load(tmp_path, table=table, split=split)

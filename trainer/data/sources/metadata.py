@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from trainer.config.dataset import DatasetConfig
@@ -16,6 +16,7 @@ from trainer.data.entries import Skipped
 from trainer.data.formats import SUFFIX
 from trainer.data.sources import columns
 from trainer.data.sources.layout import without_archives
+from trainer.data.sources.splits import kind_of
 from trainer.data.sources.table_files import FILE_COLUMNS, METADATA, rows_of
 from trainer.data.sources.walk import File, file_stamp, folder_of, folders_above
 from trainer.errors import UserError
@@ -79,6 +80,8 @@ class Row:
     label: str | None
     header: tuple[str, ...]
     cells: tuple[str, ...]
+    split: str
+    """The kind of split that its table is named for, or else the training one."""
     fit: tuple[int, ...] = (sys.maxsize,)
     """Of the image that it names best; lower is better."""
     image: str | None = None
@@ -119,6 +122,7 @@ class Metadata:
         self.tables.append(file.name)
         header = tuple(name for name in names if name != file_column)
         folder, by_id = composed(without_archives(folder_of(file.name))), {}
+        split = kind_of(file.name) or "train"
         for number, cells in rows_of(file):
             place = f"{table}, line {number}"
             label = columns.label_text(cells.get(label_column), place) if label_column else None
@@ -126,7 +130,7 @@ class Metadata:
             path = composed(posixpath.normpath(without_secrets(path)))
             name = posixpath.normpath(folder + path)
             kept = tuple(sys.intern(columns.cell_text(cells.get(column)) or "") for column in header)
-            by_id[path] = row = self.rows.setdefault(name, Row(name, label, header, kept))
+            by_id[path] = row = self.rows.setdefault(name, Row(name, label, header, kept, split))
             if row.label != label:
                 raise UserError(printable(f"{place}: {name} is labelled both {row.label!r} and {label!r}"))
         if label_column and not any(row.label for row in by_id.values()):
@@ -166,11 +170,13 @@ class Metadata:
 
     def match(self, images: Iterable[tuple[str, bool]]) -> None:
         """Gives each row to one of the images, which come with whether they are read."""
-        example = ""
+        example, split_of = "", cache(kind_of)
         for image, is_read in images:
             example = example or (image if is_read else "")
             if found := self.best_row(image):
-                fit, row = (found[0], not is_read), found[1]
+                row = found[1]
+                # Kaggle's train/ and test/ often both count from 1.
+                fit = found[0], split_of(folder_of(image)) not in ("", row.split), not is_read
                 if fit < row.fit:
                     row.fit, row.image, row.rival = fit, image, None
                 elif fit == row.fit and is_read and image != row.image:
@@ -182,7 +188,12 @@ class Metadata:
                     printable(f"{row.name} in {tables} fits both {row.image} and {row.rival}. ")
                     + "Write the folder and the extension in the table, or choose a folder with --dataset.folder"
                 )
-        if self.rows and example and not any(row.image and not row.fit[1] for row in self.rows.values()):
+        if self.rows and example and not any(row.image and not row.fit[-1] for row in self.rows.values()):
+            if unread := next((row.image for row in self.rows.values() if row.image), None):
+                raise UserError(
+                    f"the rows of {tables} name only images that are not read, such as {printable(unread)}. "
+                    f"If they mean {printable(example)}, give its folder as the data; else give --dataset.labels off"
+                )
             raise UserError(
                 f"no row of {tables} names an image: it has {printable(next(iter(self.rows)))}, and the data has "
                 f"{printable(example)}. Choose another column with {columns.IMAGE_FLAG}, or give --dataset.labels off"
