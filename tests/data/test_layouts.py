@@ -62,6 +62,11 @@ def test_an_ambiguous_layout_stops_and_names_the_options_that_settle_it(tmp_path
     assert labels_by_shade(load(tmp_path, folder=folders[2])) == {2: None}
 
 
+def test_a_split_that_is_named_in_full_is_read_alone(tmp_path):
+    write(tmp_path, in_folders("train/cat", "train/dog", "train_aug/cat", "test/cat"))
+    assert labels_by_shade(load(tmp_path, split="train")) == PETS
+
+
 def test_annotations_are_announced_and_can_be_read_instead(tmp_path):
     images = load(write(tmp_path, in_folders("images", "masks")))
     assert "look like pairs" in images.notes[0] and list(reasons(images, "ignored")) == ["masks/2.png"]

@@ -78,7 +78,7 @@ def find_split(names: Collection[str], wanted: str | None, are_shards: bool = Fa
         )
     titles = {name: split_word(name) or name for name in names} if are_shards else {name: name for name in names}
     offered = set(titles.values())
-    if wanted in offered and wanted != "train":
+    if wanted in offered and (wanted != "train" or not are_shards):
         chosen = {name for name in names if titles[name] == wanted}
     else:
         asked = SPLITS.get((wanted or "train").lower())
