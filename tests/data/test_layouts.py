@@ -48,6 +48,8 @@ def test_well_known_layouts(tmp_path, files, expected):
         (in_folders("train", "test", "bus"), "--dataset.split train"),
         (in_folders("trainA", "trainB", "testA"), "--dataset.folder"),
         (in_folders("images", "thumbnails"), "--dataset.folder"),
+        (in_folders("frames", "masks"), "--dataset.folder"),
+        (in_folders("Original", "Ground Truth"), "--dataset.folder"),
         (in_folders("00000", "00001"), "--dataset.labels off"),
         ({"input/a.png": 1, "target/a.png": 2}, "--dataset.folder"),
     ],

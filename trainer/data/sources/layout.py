@@ -174,13 +174,16 @@ class Layout:
             stems[path[0] if path else ""] += self.folders[name].stems
         has_same_names = len({stems[name] for name in names}) == 1
         is_half = any(has_word(name, HALVES) or has_word(name, ANNOTATIONS) for name in names) and len(names) <= 4
+        # `mask/` beside `hat/` is a class.
+        annotations = [name for name in names if ANNOTATIONS.fullmatch("".join(words(name))) and name.lower() != "mask"]
+        has_one_each = len(names) <= 4 and any(list(counts.values()).count(counts[name]) > 1 for name in annotations)
         has_plain = any(is_generic(name) and IMAGES.intersection(words(name)) for name in names)
         is_one_split = all(map(kind_of, names)) and self.options.split is None
         is_numbered = names[0] == "00000" and all(map(str.isdecimal, names))
         choice = f"--dataset.folder NAME reads one of them, {AS_CLASSES} takes them for classes"
         if is_half and has_same_names:
             self.doubt = f"{listed(names)} hold the same file names, so they look like pairs and not classes. {choice}"
-        elif has_plain or is_one_split:
+        elif has_plain or is_one_split or has_one_each:
             self.doubt = f"the folders {listed(names, 8)} may not be classes. {choice}"
         elif is_numbered and len({counts[name] for name in names[:-1]}) == 1:
             self.doubt = f"the folders {listed(names, 3)} may only store the images. {AS_CLASSES} makes them classes"
