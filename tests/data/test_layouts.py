@@ -23,6 +23,7 @@ def in_folders(*folders):
         (in_folders("seg_train/seg_train/cat", "seg_train/seg_train/dog", "seg_test/seg_test/cat"), PETS),
         (in_folders("train/cat", "train/dog", "test/cat") | {"banner.png": 9}, PETS),
         (in_folders("train/cat/images", "train/dog/images", "val/images"), PETS),
+        (in_folders("cat", "dog") | dict.fromkeys(["cat/1.png.json", "dog/2.png.json"], '{"category": "web"}'), PETS),
         (in_folders("part1/cat", "part2/dog"), PETS),
         (in_folders("train", "test1"), {1: None}),
         (in_folders("train2017", "val2017"), {1: None}),

@@ -63,12 +63,21 @@ def read_files(tree: Tree, survey: Survey, options: DatasetConfig, arrays: Array
     def is_read(file: File | Skipped) -> bool:
         return folder_of(file[0]) in layout.paths
 
-    def has_label(sample: list[File | Skipped]) -> bool:
-        return any(sidecars.describe(each, options).label for each in sidecars_by_image(sample, column).values())
+    def sidecars_give_labels() -> bool:
+        """One value in all the JSON files, such as the site that a downloader notes, displaces no class folders."""
+        found, has_folders = set(), layout.has_classes and not (layout.doubt or column)
+        for sample in samples(filter(is_read, tree.walk())):
+            for files in sidecars_by_image(sample, column).values():
+                if label := sidecars.describe(files, options).label:
+                    found.add(label)
+                    has_label_file = any(file.name.rpartition(".")[2] in columns.LABEL_NAMES for file in files)
+                    if len(found) > 1 or has_label_file or not has_folders:
+                        return True
+        return False
 
     tree.fetch(file for file in tree.files() if is_read(file) and (file.is_image or is_sidecar(file.name, column)))
     tables = [(named_table(survey.tables, options), "")] if options.table else own_tables(survey, layout, options)
-    by_sidecars = options.labels and survey.has_sidecars and any(map(has_label, samples(filter(is_read, tree.walk()))))
+    by_sidecars = options.labels and survey.has_sidecars and sidecars_give_labels()
     if options.labels and column and survey.images and not (tables or by_sidecars):
         tables = [(table_with_column(survey.tables, column), "")]
     metadata = read_metadata(tree, layout, tables, options)
