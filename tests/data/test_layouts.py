@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.data.files import labels_by_shade, load, reasons, write, zipped
+from tests.data.files import labels_by_shade, load, reasons, tarred, write, zipped
 from trainer.data.headers import as_npy
 from trainer.errors import UserError
 
@@ -116,6 +116,12 @@ def test_zip_names_without_the_flag_for_utf_8(tmp_path, encoding, name):
     images = load(write(tmp_path, {"a.zip": content}) / "a.zip")
     assert labels_by_shade(images) == {1: name, 2: "owl"}
     assert any("code page" in note for note in images.notes) == (encoding == "cp437")
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_tars_that_were_joined_are_read_to_the_last(tmp_path, mode):
+    joined = tarred({"cat/a.png": 1}, mode) + tarred({"dog/a.png": 2}, mode)
+    assert labels_by_shade(load(write(tmp_path, {"a.tar": joined}))) == PETS
 
 
 def deflate64(content):

@@ -30,6 +30,7 @@ COMPRESSIONS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh":
 ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 OTHER_ZIP_METHODS = {9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
 ZIP_ENCRYPTED, ZIP_UTF8 = 1, 0x800
+TAR_END = bytes(tarfile.BLOCKSIZE)
 
 
 class Window(io.RawIOBase):
@@ -112,6 +113,21 @@ def zip_members(file: File, notes: list[str]) -> Iterator[File | Skipped]:
         yield identify(member_name(name), member.file_size, "", partial(archive.open, member))
 
 
+def tar_headers(archive: tarfile.TarFile, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
+    """Of all the tars that `cat` has joined. tarfile's own `ignore_zeros` would pass over damage too."""
+    while True:
+        yield from iter(archive.next, None)
+        # tarfile takes a cut or damaged header for the end of the archive.
+        stream.seek(archive.offset)
+        if (block := stream.read(tarfile.BLOCKSIZE)) != TAR_END:
+            raise EOFError("it is cut short or damaged")
+        while block == TAR_END:
+            archive.offset += tarfile.BLOCKSIZE
+            block = stream.read(tarfile.BLOCKSIZE)
+        if block[257:262] != b"ustar":
+            return
+
+
 def tar_members(file: File) -> Iterator[File | Skipped]:
     stream = seekable(file)
     start = stream.read(8)
@@ -121,7 +137,7 @@ def tar_members(file: File) -> Iterator[File | Skipped]:
             stream = spilled(decompress(stream), file.name)
     regular, links, lock = {}, {}, threading.Lock()
     with tarfile.open(fileobj=stream, mode="r:") as archive:
-        while member := archive.next():
+        for member in tar_headers(archive, stream):
             archive.members.clear()  # type: ignore[attr-defined]  # it would keep every header
             name = member_name(member.name)
             if member.isfile() and not member.issparse():
@@ -132,10 +148,6 @@ def tar_members(file: File) -> Iterator[File | Skipped]:
                 links[name] = posixpath.normpath((folder_of(name) if member.issym() else "") + member.linkname)
             elif not member.isdir():
                 yield Skipped(name, "not a regular file")
-        # tarfile takes a cut or damaged header for the end of the archive.
-        stream.seek(archive.offset)
-        if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise EOFError("it is cut short or damaged")
     for name, target in links.items():
         found = regular.get(member_name(target))
         yield found._replace(name=name) if isinstance(found, File) else Skipped(name, "a link to no file in the tar")
