@@ -13,6 +13,7 @@ from tests.data.files import encoded, labels_by_shade, load, names, npz, reasons
 from tests.support.runs import imago, refusal
 from trainer.data import ranges
 from trainer.data.headers import as_npy
+from trainer.data.image_set import MANIFEST, RECORDS
 from trainer.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("decoding_in_process")
@@ -238,6 +239,15 @@ def test_deep_images_among_pictures_stop_training_unless_the_loss_is_accepted(tm
     images = load(write(tmp_path, {"a.png": 100, "b.png": 101, "c.tif": tiff(values)}))
     assert images.range is None and "nearly black or lose channels (c.tif)" in images.objection()
     assert images.objection(may_reduce=True) is None
+
+
+def test_a_set_of_the_first_rules_does_not_hide_that_loss(tmp_path):
+    old = load(write(tmp_path, {"a.png": 100, "b.png": 101, "c.tif": tiff(noise(8, 8, 3))}))
+    manifest, records = json.loads((old.folder / MANIFEST).read_bytes()), np.array(old.records)
+    del manifest["rules"]
+    records["remarks"] = 0
+    write(old.folder, {MANIFEST: json.dumps(manifest), RECORDS: records.tobytes()})
+    assert "nearly black or lose channels (c.tif)" in load(tmp_path, labels=False).objection()
 
 
 def test_a_valid_tiff_that_a_picture_cannot_hold_is_not_called_damaged(tmp_path):

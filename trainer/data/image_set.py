@@ -16,7 +16,7 @@ from typing import IO, Any, cast, get_args
 
 import numpy as np
 
-from trainer.data.entries import DIM_LEVEL, Kind, Prepared, Remark, Skipped
+from trainer.data.entries import DIM_LEVEL, RULES, Kind, Prepared, Remark, Skipped
 from trainer.data.framing import Framing
 from trainer.data.order import evenly_spaced
 from trainer.data.patches import FIRST
@@ -61,6 +61,7 @@ class ImageSet:
                 raise ValueError(f"{name} has the wrong size")
         self.folder = folder
         self.source: str = manifest["source"]
+        self.rules: int = manifest.get("rules", 1)
         self.number_type: str | None = manifest.get("number_type")
         """Of the source, if the set keeps its depth."""
         self.values = mapped(folder / PIXELS, "<f4" if self.number_type else np.uint8, tuple(manifest["shape"]))
@@ -265,6 +266,7 @@ def write_set(
         files[LABELS].write(np.array([places[name] if name else -1 for name in spelt], "<i8")[numbers].data)
         manifest: dict[str, Any] = {
             "source": source,
+            "rules": RULES,
             "shape": [len(numbers), *framing.shape],
             "classes": classes,
             "notes": [printable(note) for note in notes + lookalike_notes(classes)],

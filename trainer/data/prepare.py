@@ -185,11 +185,13 @@ def build(folder: Path, title: str, contents: Contents, framing: Framing, claim:
     claim.check()
     abandoned = newest_first(family, "partial-*")  # only the holder of the claim writes one
     previous = [other for other in newest_first(family, "*") if other not in abandoned][:1]
+    # The first rules did not record that an image lost its depth or channels.
+    reusable = [other for other in previous if (images := first_whole([other])) is None or images.rules > 1]
     is_cut = framing.fit == "patches"
     decoded = (
         cut_all(contents.entries, framing)
         if is_cut
-        else decode_all(contents.entries, framing, Reusable(abandoned + previous, framing))
+        else decode_all(contents.entries, framing, Reusable(abandoned + reusable, framing))
     )
     partial = partial_folder(family)
     partial.mkdir(mode=0o700)
