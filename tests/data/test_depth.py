@@ -13,6 +13,7 @@ from tests.data.files import encoded, labels_by_shade, load, names, npz, reasons
 from tests.support.runs import imago, refusal
 from trainer.data import ranges
 from trainer.data.headers import as_npy
+from trainer.data.image_set import MANIFEST, RECORDS
 from trainer.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("decoding_in_process")
@@ -136,6 +137,13 @@ def test_a_doubtful_array_is_refused(tmp_path, files, message):
         load(write(tmp_path, files))
 
 
+def test_the_bands_of_one_scene_are_not_taken_for_grey_images(tmp_path):
+    write(tmp_path, {"a.npy": as_npy(noise(5, 8, 24))})
+    with pytest.raises(UserError, match="channels 5 if it is one image"):
+        load(tmp_path, fit="patches")
+    assert load(tmp_path, fit="patches", channels=5).values.shape == (3, 8, 8, 5)
+
+
 def test_a_pickle_in_an_array_is_never_loaded(tmp_path):
     assert "a pickle" in load(write(tmp_path, {"a.npy": pickled()})).objection()
 
@@ -154,6 +162,14 @@ def test_a_range_that_is_given_needs_no_second_preparation_and_says_what_it_clip
     assert "Nearly black or flat" in said(load(tmp_path, range="-1000,1000,-1000,65535"))
     assert "3 pairs, but the images have 2 channels" in refusal("inspect", tmp_path, "--dataset.range", "-1,1,0,1,0,1")
     assert "LOW under HIGH" in refusal("inspect", tmp_path, "--dataset.range", "-1,-2")
+
+
+def test_a_number_type_must_hold_the_range(tmp_path):
+    write(tmp_path, {"a.npy": as_npy(noise(4, 8, 8, 1, dtype="f4", low=-1000))})
+    for options in ({"range": "0,4095", "dtype": "uint8"}, {"dtype": "uint16"}):
+        with pytest.raises(UserError, match="cannot hold"):
+            load(tmp_path, **options)
+    assert load(tmp_path, range="0,65540", dtype="uint16").range == (0, 65540)
 
 
 def test_a_hot_pixel_does_not_darken_the_set(tmp_path):
@@ -200,9 +216,20 @@ def test_channels_are_never_dropped_unasked(tmp_path):
     assert mixed["c.tif"].startswith("it has 3 channels of uint16") and "of uint8" in mixed["d.png"]
 
 
-def test_pages_are_channels_only_if_asked(tmp_path):
+def test_floats_among_integers_do_not_train_as_black(tmp_path):
+    files = {"a.tif": tiff(noise(8, 8)), "b.tif": tiff(noise(8, 8, seed=1))}
+    images = load(write(tmp_path, files | {"c.tif": tiff(noise(8, 8, dtype="f4", high=1))}))
+    assert names(images) == list(files) and "c.tif: it has 1 channel of float32" in images.objection()
+
+
+@pytest.mark.parametrize("page_by_page", [False, True])
+def test_pages_are_channels_only_if_asked(tmp_path, page_by_page):
     values = noise(5, 8, 8)
-    write(tmp_path, {"a.tif": tiff(values, metadata=None, **GREY)})
+    if page_by_page:
+        for page in values:
+            tifffile.imwrite(tmp_path / "a.tif", page, append=True)
+    else:
+        write(tmp_path, {"a.tif": tiff(values, metadata=None, **GREY)})
     assert np.array_equal(load(tmp_path).values[..., 0], values[:1]) and "further pages" in said(load(tmp_path))
     assert np.array_equal(first(load(tmp_path, channels=5).values), [values])
 
@@ -212,6 +239,15 @@ def test_deep_images_among_pictures_stop_training_unless_the_loss_is_accepted(tm
     images = load(write(tmp_path, {"a.png": 100, "b.png": 101, "c.tif": tiff(values)}))
     assert images.range is None and "nearly black or lose channels (c.tif)" in images.objection()
     assert images.objection(may_reduce=True) is None
+
+
+def test_a_set_of_the_first_rules_does_not_hide_that_loss(tmp_path):
+    old = load(write(tmp_path, {"a.png": 100, "b.png": 101, "c.tif": tiff(noise(8, 8, 3))}))
+    manifest, records = json.loads((old.folder / MANIFEST).read_bytes()), np.array(old.records)
+    del manifest["rules"]
+    records["remarks"] = 0
+    write(old.folder, {MANIFEST: json.dumps(manifest), RECORDS: records.tobytes()})
+    assert "nearly black or lose channels (c.tif)" in load(tmp_path, labels=False).objection()
 
 
 def test_a_valid_tiff_that_a_picture_cannot_hold_is_not_called_damaged(tmp_path):

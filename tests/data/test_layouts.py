@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.data.files import labels_by_shade, load, reasons, write, zipped
+from tests.data.files import labels_by_shade, load, reasons, tarred, write, zipped
 from trainer.data.headers import as_npy
 from trainer.errors import UserError
 
@@ -23,6 +23,7 @@ def in_folders(*folders):
         (in_folders("seg_train/seg_train/cat", "seg_train/seg_train/dog", "seg_test/seg_test/cat"), PETS),
         (in_folders("train/cat", "train/dog", "test/cat") | {"banner.png": 9}, PETS),
         (in_folders("train/cat/images", "train/dog/images", "val/images"), PETS),
+        (in_folders("cat", "dog") | dict.fromkeys(["cat/1.png.json", "dog/2.png.json"], '{"category": "web"}'), PETS),
         (in_folders("part1/cat", "part2/dog"), PETS),
         (in_folders("train", "test1"), {1: None}),
         (in_folders("train2017", "val2017"), {1: None}),
@@ -48,6 +49,8 @@ def test_well_known_layouts(tmp_path, files, expected):
         (in_folders("train", "test", "bus"), "--dataset.split train"),
         (in_folders("trainA", "trainB", "testA"), "--dataset.folder"),
         (in_folders("images", "thumbnails"), "--dataset.folder"),
+        (in_folders("frames", "masks"), "--dataset.folder"),
+        (in_folders("Original", "Ground Truth"), "--dataset.folder"),
         (in_folders("00000", "00001"), "--dataset.labels off"),
         ({"input/a.png": 1, "target/a.png": 2}, "--dataset.folder"),
     ],
@@ -60,6 +63,11 @@ def test_an_ambiguous_layout_stops_and_names_the_options_that_settle_it(tmp_path
     folders = {level: name.partition("/")[0] for name, level in files.items()}
     assert labels_by_shade(load(tmp_path, layout="folders")) == folders
     assert labels_by_shade(load(tmp_path, folder=folders[2])) == {2: None}
+
+
+def test_a_split_that_is_named_in_full_is_read_alone(tmp_path):
+    write(tmp_path, in_folders("train/cat", "train/dog", "train_aug/cat", "test/cat"))
+    assert labels_by_shade(load(tmp_path, split="train")) == PETS
 
 
 def test_annotations_are_announced_and_can_be_read_instead(tmp_path):
@@ -108,6 +116,12 @@ def test_zip_names_without_the_flag_for_utf_8(tmp_path, encoding, name):
     images = load(write(tmp_path, {"a.zip": content}) / "a.zip")
     assert labels_by_shade(images) == {1: name, 2: "owl"}
     assert any("code page" in note for note in images.notes) == (encoding == "cp437")
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_tars_that_were_joined_are_read_to_the_last(tmp_path, mode):
+    joined = tarred({"cat/a.png": 1}, mode) + tarred({"dog/a.png": 2}, mode)
+    assert labels_by_shade(load(write(tmp_path, {"a.tar": joined}))) == PETS
 
 
 def deflate64(content):
