@@ -100,9 +100,7 @@ def launch(
                 plan = plan.updated(checkpoint.config.budget)
                 if not ranks.from_main(partial(reopen, plan, checkpoint.step, folder)):
                     return None
-            trainer = build_trainer(
-                plan, inputs, workload, objective, accelerator, ranks, not checkpoint, bool(callbacks)
-            )
+            trainer = build_trainer(plan, inputs, workload, objective, accelerator, ranks, is_fresh=not checkpoint)
         stack.callback(trainer.graphs.forget)  # which frees their memory
 
         earlier = checkpoint.manifest if checkpoint else {} if is_new else workplace.status()
