@@ -153,6 +153,14 @@ def test_arrays_beside_pictures_are_not_the_data(tmp_path):
     assert names(images) == ["a.png", "b.png"] and list(reasons(images, "ignored")) == ["embeddings.npy"]
 
 
+def test_an_undeclared_fill_value_is_named_until_the_range_leaves_it_out(tmp_path):
+    values = noise(30, 8, 8, 2, dtype="f4", low=0, high=300)
+    values[:, :2] = -9999, 0
+    summary = said(load(write(tmp_path, {"a.npy": as_npy(values)})))
+    assert "channel 1 is often -9999" in summary and "channel 2 is often" not in summary
+    assert "is often" not in said(load(tmp_path, range="0,300"))
+
+
 def test_a_range_that_is_given_needs_no_second_preparation_and_says_what_it_clips(tmp_path):
     values = noise(30, 8, 8, 2, dtype="int16", low=-1000, high=1000)
     own, given = load(write(tmp_path, {"a.npy": as_npy(values)})), load(tmp_path, range="0,1000")

@@ -15,6 +15,7 @@ Range = Sequence[float]
 SHARES = np.array([0, 1e-4, 1e-3, *np.arange(1, 100) / 100, 1 - 1e-3, 1 - 1e-4, 1])
 SAMPLED_VALUES = 2**21
 NARROW = 1 / 16
+FILL_GAP = 1 / 2  # the spread of the other values, as a share of their distance from a fill value
 
 
 class Quantiles:
@@ -136,7 +137,7 @@ def described(pairs: Range) -> str:
 
 def range_notes(quantiles: np.ndarray, pairs: Range) -> Iterator[str]:
     """What this range does to the values."""
-    clipped, narrow, flat = [], [], []
+    clipped, narrow, flat, filled = [], [], [], []
     for channel, (values, low, high) in enumerate(zip(quantiles, *bounds(pairs, len(quantiles)), strict=True), 1):
         slack = 1e-6 * max(abs(low), abs(high))  # float32's rounding
         if values[0] < low - slack or values[-1] > high + slack:
@@ -148,12 +149,20 @@ def range_notes(quantiles: np.ndarray, pairs: Range) -> Iterator[str]:
             flat.append(f"channel {channel} is {values[0]:g}")
         elif bright - dark < NARROW * (high - low):
             narrow.append(f"channel {channel} from {dark:g} to {bright:g}")
+        elif low <= values[0] == dark and len(rest := values[values > dark][1:]):  # the first may lie in the gap
+            if 0 < rest[-1] - rest[0] < FILL_GAP * (rest[0] - dark):
+                filled.append(f"channel {channel} is often {dark:g}, and else about {rest[0]:g} to {rest[-1]:g}")
     if clipped:
         yield f"Values outside the range are clipped: {listed(clipped, 5)}. --dataset.range can widen it"
     if narrow:
         yield (
             f"Nearly black or flat, with 98% of the values in under 1/16 of the range: {listed(narrow, 5)}. "
             "--dataset.range can narrow it"
+        )
+    if filled:
+        yield (
+            f"One value lies far below the rest, which leaves them little contrast: {listed(filled, 5)}. "
+            "If it marks missing data, leave it outside --dataset.range"
         )
     if flat:
         yield f"The same in every image: {listed(flat, 5)}"
