@@ -17,7 +17,7 @@ from trainer.ranks import Ranks
 # fp16 skips some steps by design, while its loss scale settles, and a loss can spike and recover. This is beyond both.
 MOST_BAD_STEPS, BRIEF_SPIKE = 25, 4
 # As multiples of the loss of an untrained network, which is about 1 for every process.
-RECOVERED_LOSS, HIGH_LOSS, EXPLODED_LOSS, HOPELESS_LOSS = 0.95, 3, 20, 100
+RECOVERED_LOSS, HIGH_LOSS, HOPELESS_LOSS = 0.95, 3, 100
 RECENT_STEPS = 10
 MOST_UNREAD_STEPS = 100
 
@@ -34,6 +34,7 @@ class Losses:
     latest: float = 0.0
     high_in_a_row: int = 0
     highest: float = 0.0
+    most_high_in_a_row: int = 0
     recent: float = 0.0
     """A running mean of the loss, as a share of the untrained one."""
 
@@ -83,6 +84,7 @@ class Losses:
         if (loss := figures.get(watched)) is not None:
             self.untrained = self.untrained or max(1.0, loss)
             self.high_in_a_row = self.high_in_a_row + 1 if loss > HIGH_LOSS * self.untrained else 0
+            self.most_high_in_a_row = max(self.most_high_in_a_row, self.high_in_a_row)
             self.latest, self.highest = loss, max(self.highest, loss)
             self.recent += (min(loss / self.untrained, HIGH_LOSS) - self.recent) / RECENT_STEPS
 
@@ -93,6 +95,10 @@ class Losses:
     def is_exploding(self) -> bool:
         return self.high_in_a_row > BRIEF_SPIKE or self.latest > HOPELESS_LOSS * (self.untrained or 1)
 
+    @property
+    def has_exploded(self) -> bool:
+        return self.most_high_in_a_row > BRIEF_SPIKE or self.highest > HOPELESS_LOSS * (self.untrained or 1)
+
     def check(self, step: int, is_last: bool = False, may_skip: bool = False) -> None:
         """At the last step, there is no time left to recover."""
         skipped, high = self.skipped_in_a_row, self.high_in_a_row
@@ -100,7 +106,7 @@ class Losses:
             fault = f"no gradient has been finite from step {step - skipped + 1} to step {step}"
         elif high >= MOST_BAD_STEPS or (is_last and self.is_exploding):
             fault = f"the loss has exploded to {self.latest:.3g} in the {high} steps up to step {step}"
-        elif is_last and self.highest > EXPLODED_LOSS * (self.untrained or 1) and self.recent > RECOVERED_LOSS:
+        elif is_last and self.has_exploded and self.recent > RECOVERED_LOSS:
             fault = f"the loss exploded to {self.highest:.3g}, and is now no lower than an untrained network's"
         else:
             return
