@@ -145,13 +145,13 @@ def range_notes(quantiles: np.ndarray, pairs: Range) -> Iterator[str]:
             share = f"about {outside:.2%}" if (outside := below + 1 - above) > 2e-4 else "a few"
             clipped.append(f"{share} of channel {channel}, which runs from {values[0]:g} to {values[-1]:g}")
         dark, bright = np.interp([0.01, 0.99], SHARES, values)
+        rest = values[values > dark][1:]  # the first may lie in the gap above a fill value
         if values[0] == values[-1]:
             flat.append(f"channel {channel} is {values[0]:g}")
         elif bright - dark < NARROW * (high - low):
             narrow.append(f"channel {channel} from {dark:g} to {bright:g}")
-        elif low <= values[0] == dark and len(rest := values[values > dark][1:]):  # the first may lie in the gap
-            if 0 < rest[-1] - rest[0] < FILL_GAP * (rest[0] - dark):
-                filled.append(f"channel {channel} is often {dark:g}, and else about {rest[0]:g} to {rest[-1]:g}")
+        elif low <= values[0] == dark and len(rest) and 0 < rest[-1] - rest[0] < FILL_GAP * (rest[0] - dark):
+            filled.append(f"channel {channel} is often {dark:g}, and else about {rest[0]:g} to {rest[-1]:g}")
     if clipped:
         yield f"Values outside the range are clipped: {listed(clipped, 5)}. --dataset.range can widen it"
     if narrow:
