@@ -43,14 +43,16 @@ CHECKS = {
     "CUDA graphs, accumulation": (GRAPHS | {"accumulate": 2}, 0.005),
     "CUDA graphs, bf16": (GRAPHS | {"precision": "bf16"}, 0.03),
     "CUDA graphs, fp16": (GRAPHS | {"precision": "fp16"}, 0.05),
+    "compiled": (COMPILED, 0.005),
     "accumulation": ({"accumulate": 2}, 0.005),
     "bf16": ({"precision": "bf16"}, 0.03),
+    "fp16": ({"precision": "fp16"}, 0.05),
 }
 PARTS_OF_A_STEP = 3  # the batch, the loss and the update
 
 
 def needs_gpu(options: dict) -> bool:
-    return options.get("cuda_graphs", False)
+    return options.get("cuda_graphs", False) or options.get("precision") == "fp16"
 
 
 class Witness(trainer.Callback):
@@ -106,14 +108,17 @@ def fit(data: str, out: Path, **options: object) -> list[float]:
 
 
 def exact_resume(data: str, out: str) -> dict:
-    """An eager run, which a GPU resumes as CUDA graphs. Its losses are those that the other checks must follow."""
-    whole, resumed = Path(out) / "whole", Path(out) / "resumed"
-    losses = fit(data, whole, deterministic=True)
-    shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns(f"step_{STEPS:08d}"))
-    resumed_from = newest_good(RunFolder(resumed).checkpoints).step
-    fit(data, resumed, deterministic=True, cuda_graphs=True)
-    first, second = (newest_good(RunFolder(run).checkpoints).manifest["shards"] for run in (whole, resumed))
-    return {"passed": first == second and resumed_from < STEPS, "resumed_from": resumed_from, "losses": losses}
+    """Resumed as it ran, and as CUDA graphs. Its losses are those that the other checks must follow."""
+    losses, ends = fit(data, whole := Path(out) / "whole", deterministic=True), []
+    for cuda_graphs in (False, True):
+        resumed = Path(out) / f"resumed-{len(ends)}"
+        shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns(f"step_{STEPS:08d}"))
+        resumed_from = newest_good(RunFolder(resumed).checkpoints).step
+        fit(data, resumed, deterministic=True, cuda_graphs=cuda_graphs)
+        ends.append(newest_good(RunFolder(resumed).checkpoints).manifest["shards"])
+    eager, replayed = (end == newest_good(RunFolder(whole).checkpoints).manifest["shards"] for end in ends)
+    figures = {"resumed_from": resumed_from, "eager": eager, "replayed": replayed, "losses": losses}
+    return {"passed": eager and replayed and resumed_from < STEPS} | figures
 
 
 def witnessed(data: str, out: str, options: dict, rank: int = 0) -> dict:
