@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trainer.data.classes import relabelled
 from trainer.data.image_list import ImageList
 from trainer.data.image_set import ImageSet
-from trainer.data.selection import relabelled
 from trainer.errors import UserError
 from trainer.text import counted
 
@@ -102,7 +102,7 @@ class Changes:
             names = current.some_names(added)
             yield f"{len(added)} images were added since the run began ({names}). It keeps to its own images."
         # Copies of one file can carry different labels, so pairs are compared, not rows.
-        labels = relabelled(current, np.arange(len(current)), used.classes)
+        labels = relabelled(current.labels, current.classes, used.classes)
         now = set(zip(current.ids.tolist(), labels.tolist(), strict=True))
         then = zip(current.ids[rows[rows >= 0]].tolist(), used.entries["label"][rows >= 0].tolist(), strict=True)
         if moved := sum(pair not in now for pair in then):

@@ -1,10 +1,24 @@
 """Arithmetic on labels, which index a run's classes and are -1 for an image without one."""
 
+from collections.abc import Iterable, Sequence
+
 import numpy as np
 
 from trainer.data.order import evenly_spaced
+from trainer.text import composed
 
 MOST_GROWTH, ALWAYS_AFFORDABLE_ROWS = 8, 2**22
+
+
+def labels_by_name(names: Iterable[str], classes: Sequence[str]) -> np.ndarray:
+    """-1 for a name that is none of the classes. The Unicode forms of one name are equal."""
+    places = {composed(name): index for index, name in enumerate(classes)}
+    return np.array([places.get(composed(name), -1) for name in names], np.int64)
+
+
+def relabelled(labels: np.ndarray, own: Sequence[str], classes: Sequence[str]) -> np.ndarray:
+    """From labels of the classes `own` to those of `classes`, by name."""
+    return np.append(labels_by_name(own, classes), -1)[labels]
 
 
 def class_sizes(labels: np.ndarray, classes: int) -> np.ndarray:

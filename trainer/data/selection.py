@@ -8,12 +8,11 @@ from itertools import islice
 import numpy as np
 
 from trainer.data.batches import Examples
-from trainer.data.classes import places_in_class
+from trainer.data.classes import places_in_class, relabelled
 from trainer.data.image_set import ImageSet
 from trainer.data.patches import with_overlaps
 from trainer.data.twins import TwinSearch
 from trainer.errors import UserError
-from trainer.text import composed
 
 HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT, MOST_SHARE_OF_CLASS = 0.05, 4, 256, 0.2
 FEWEST_TO_HOLD_OUT_FROM, MOST_FROM_OWN_SOURCE = 40, 1024
@@ -48,11 +47,6 @@ def default_held_out(images: int) -> int:
     return count if images >= FEWEST_TO_HOLD_OUT_FROM else 0
 
 
-def relabelled(images: ImageSet, rows: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
-    index = {composed(name): position for position, name in enumerate(classes)}
-    return np.array([*(index.get(composed(name), -1) for name in images.classes), -1])[images.labels[rows]]
-
-
 def select(images: ImageSet, held_images: ImageSet, count: int | None) -> Selection:
     """No held-out image has a twin among the training images: a copy, a mirror image, or one saved again."""
     rows, is_own_source = np.arange(len(images)), held_images is not images
@@ -78,7 +72,8 @@ def select(images: ImageSet, held_images: ImageSet, count: int | None) -> Select
             )
         rows = np.setdiff1d(rows, held)
     classes = images.classes
-    return Selection(classes, Part(rows, images.labels[rows]), Part(held, relabelled(held_images, held, classes)))
+    held_labels = relabelled(held_images.labels[held], held_images.classes, classes)
+    return Selection(classes, Part(rows, images.labels[rows]), Part(held, held_labels))
 
 
 def without_twins(candidates: np.ndarray, source: ImageSet, images: ImageSet, wanted: int) -> Iterator[int]:

@@ -111,7 +111,7 @@ def class_rows(counts: dict[str, int], rows: Sequence[Row], scores: Sequence[Row
         for name, tally in class_tallies(score).items():
             if score["copies_of"] != "the training images" and not tally.is_copying:
                 continue  # other images cannot clear a class
-            tallies[name] = max(tallies.get(name, tally), tally, key=lambda each: (each.is_copying, each.samples))
+            tallies[name] = max(tallies.get(name, tally), tally, key=lambda each: each.weight)
     names = sorted(counts or tallies, key=lambda name: not (name in tallies and tallies[name].is_copying))
     return step, [
         {"name": name, "images": counts.get(name), "tally": tallies.get(name), "score": figures.get(name)}

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.classes import class_sizes, members, places_in_class
+from trainer.data.classes import class_sizes, members, places_in_class, relabelled
 from trainer.data.pictures import save_picture
 from trainer.errors import UserError
 from trainer.evaluation.copies import Copies, CopySearch
@@ -28,7 +28,7 @@ from trainer.ranks import Ranks
 from trainer.run.candidates import Candidates, class_minimum
 from trainer.run.reference import Request, copy_search
 from trainer.storage.copy_history import copying_classes
-from trainer.text import cause, composed, spreadsheet_text
+from trainer.text import cause, spreadsheet_text
 
 FEWEST_IN_CLASS = 8
 Result = dict[str, Any]
@@ -110,7 +110,7 @@ def evaluate(
     size = chunk_size(candidates.originals.images.pixels[0].nbytes, search, candidates.batch)
 
     # A class is scored on as many of its samples and real images as it has of both, up to its minimum.
-    real_labels = own_labels(candidates)
+    real_labels = relabelled(reference.labels, reference.classes, candidates.classes)
     real_sizes = class_sizes(real_labels, len(candidates.classes))
     quotas = np.append(real_sizes.clip(max=class_minimum(request, int(np.count_nonzero(real_sizes)))), 0)
     quotas[quotas < FEWEST_IN_CLASS] = 0
@@ -138,13 +138,6 @@ def evaluate(
     copies, likeliest, copying = copy_figures(search, ours, more, by_class, candidates.classes)
     result |= copying | {"by_class": {candidates.classes[label]: by_class[label] for label in sorted(by_class)}}
     return Evaluation(candidates, result | {"remarks": remarks_on(result)}, kid, search, copies, likeliest)
-
-
-def own_labels(candidates: Candidates) -> np.ndarray:
-    """The real images' labels, among the classes of what is scored."""
-    places = {composed(name): index for index, name in enumerate(candidates.classes)}
-    reference = candidates.reference
-    return np.array([*(places.get(composed(name), -1) for name in reference.classes), -1])[reference.labels]
 
 
 def beside_real(ours: Features, real: Features, real_count: int, half: int) -> Result:

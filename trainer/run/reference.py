@@ -11,6 +11,7 @@ import torch
 
 from trainer.config.flags import Options
 from trainer.config.run import Config
+from trainer.data.classes import labels_by_name, relabelled
 from trainer.data.image_set import ImageSet
 from trainer.data.order import Purpose, generator
 from trainer.errors import UserError
@@ -19,7 +20,7 @@ from trainer.ranks import Ranks
 from trainer.run.run_data import RunData
 from trainer.sampling.pipeline import class_indices
 from trainer.storage.saved_model import SavedModel
-from trainer.text import composed, counted, listed
+from trainer.text import counted, listed
 
 logger = logging.getLogger(__name__)
 LOCATING = ("name", "split", "revision", "folder", "table", "image_column", "label_column")
@@ -85,24 +86,18 @@ def training_data(ranks: Ranks, model: SavedModel, request: Request) -> RunData 
     return None
 
 
-def labels_among(data: RunData, labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
-    """From the data's own classes to others, by name."""
-    places = {composed(name): index for index, name in enumerate(classes)}
-    return np.array([*(places.get(composed(name), -1) for name in data.selection.classes), -1])[labels]
-
-
 def copy_search(data: RunData, classes: Sequence[str], device: torch.device) -> CopySearch:
     training, held_out = (
-        replace(each, labels=labels_among(data, each.labels, classes)) for each in (data.distinct_train, data.held_out)
+        replace(each, labels=relabelled(each.labels, data.selection.classes, classes))
+        for each in (data.distinct_train, data.held_out)
     )
     return CopySearch(training, held_out, device)
 
 
 def folder_labels(images: ImageSet, rows: np.ndarray, classes: Sequence[str]) -> np.ndarray:
     """One class's folder holds no classes, but its name says which it is."""
-    places = {composed(name): index for index, name in enumerate(classes)}
     parents = (PurePosixPath(images.source.removesuffix(".zip"), images.name(row)).parent.name for row in rows.tolist())
-    return np.array([places.get(composed(parent), -1) for parent in parents], np.int64)
+    return labels_by_name(parents, classes)
 
 
 def reference_of(data: RunData, classes: tuple[str, ...], request: Request, is_own: bool) -> Reference:
@@ -110,7 +105,7 @@ def reference_of(data: RunData, classes: tuple[str, ...], request: Request, is_o
     images, selection = data.images, data.selection
     parts = [selection.train, selection.held_out] if data.held_images is images else [selection.train]
     rows, first = np.unique(np.concatenate([part.rows for part in parts]), return_index=True)
-    labels = labels_among(data, np.concatenate([part.labels for part in parts])[first], classes)
+    labels = relabelled(np.concatenate([part.labels for part in parts])[first], selection.classes, classes)
     if classes and not selection.classes:
         labels = folder_labels(images, rows, classes)
     order = shuffled(len(rows))

@@ -46,8 +46,8 @@ def measurements(model: SavedModel) -> dict[str, object]:
         counts.append(((record := CopyRecord.of(row)).pooled, record.copy_classes))
     by_class: dict[str, Tally] = {}
     for name, tally in (pair for _, tallies in counts for pair in tallies.items()):
-        by_class[name] = max(by_class.get(name, tally), tally, key=lambda each: (each.is_copying, each.samples))
-    pooled = max((tally for tally, _ in counts), key=lambda each: (each.is_copying, each.samples), default=None)
+        by_class[name] = max(by_class.get(name, tally), tally, key=lambda each: each.weight)
+    pooled = max((tally for tally, _ in counts), key=lambda each: each.weight, default=None)
     copying = list(copying_classes(by_class))
     is_copying = bool(copying or (pooled and pooled.is_copying))
     is_proven = all(name in by_class and by_class[name].interval[1] < COPY_LIMIT for name in model.classes)

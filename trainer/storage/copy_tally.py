@@ -69,6 +69,11 @@ class Tally:
         return not self.is_suspect
 
     @property
+    def weight(self) -> tuple[bool, int]:
+        """Of two counts, one that found copying stands, and else the one of more samples."""
+        return self.is_copying, self.samples
+
+    @property
     def finding(self) -> str:
         if self.is_copying:
             return "copies"
