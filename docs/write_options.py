@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trainer.config.flags import choices, describe_default, fields, flag
-from trainer.config.run import Config
+from trainer.config.run import FOUND_OPTIONS, Config
 
 PAGE = Path(__file__).with_name("options.md")
 INTRODUCTION = """# Options
@@ -20,6 +20,8 @@ unset or [derived](recipes.md#what-is-derived). `python -m docs.write_options` w
 def page() -> str:
     rows = []
     for name, field in fields(Config):
+        if name in FOUND_OPTIONS:
+            continue
         allowed = ", ".join(f"`{choice}`" for choice in choices(field.annotation) if choice not in ("on", "off"))
         meaning = " ".join(field.description.split()) + f" One of {allowed}." * bool(allowed)
         rows.append(f"| `{flag(name)}` | {describe_default(field)} | {meaning} |\n")

@@ -44,6 +44,7 @@ def fit(
 
     `data` is whatever --data takes, an array (N, H, W[, C]), a tensor (N, C, H, W), or a torch or Hugging Face
     `Dataset`. Each option of `imago train` is a keyword, and each section a dict: `optimizer={"lr": 1e-3}`.
+    `condition={"image": inputs}` takes the same kinds of data, in the same order.
     A keyboard interrupt saves and returns. A dry run or a self-test leaves no model, and returns None.
     """
     started = time.time()
@@ -55,6 +56,8 @@ def fit(
         asked = {name: value for name, value in flatten(options, Config).items() if value is not None}
         if data is not None:
             asked["data"] = data if isinstance(data, str | os.PathLike) else stack.enter_context(offered(data))
+        if not isinstance(pairs := asked.get("condition.image", ""), str | os.PathLike):
+            asked["condition.image"] = stack.enter_context(offered(pairs))
         if type(objective) is Denoising:  # which is an option, so that the command can continue the run
             asked["diffusion.loss"], objective = objective.norm, None
         if network:

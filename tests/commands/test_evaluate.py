@@ -14,7 +14,7 @@ from tests.support.images import write_shapes
 from tests.support.runs import QUIET, completed, imago, launch_command, refusal, tiles
 from trainer.evaluation import features
 from trainer.evaluation.report import class_rows
-from trainer.sampling import pipeline
+from trainer.sampling import steering
 from trainer.storage.copy_tally import Tally
 from trainer.storage.run_folder import RunFolder
 
@@ -135,9 +135,9 @@ def test_a_model_that_memorised_a_dozen_images_is_caught(tmp_path, evaluate, cap
 
 
 def test_classes_are_drawn_as_often_as_the_real_images_have_them(run, tmp_path, evaluate, monkeypatch):
-    drawn, condition_of = [], pipeline.condition_of
+    drawn, condition_of = [], steering.condition_of
     monkeypatch.setattr(
-        pipeline, "condition_of", lambda *given: drawn.extend(given[2].tolist()) or condition_of(*given)
+        steering, "condition_of", lambda *given: drawn.extend(given[2]["label"].tolist()) or condition_of(*given)
     )
     real = write_shapes(tmp_path / "real", 20, classes=("square", "square", "square", "disc"))
     evaluate(run, "--copies-only", "--data", real, "--count", 20, "--per-class", 8)

@@ -56,7 +56,8 @@ def run(arguments: argparse.Namespace) -> None:
     if loses_classes := as_diffusers and bool(model.classes):
         logger.warning("A DDPMPipeline takes no class, so it will draw from all %d together.", len(model.classes))
     with TemporaryDirectory() as scratch:
-        if loses_classes or not (model.run and model.run.preview(model.step).exists()):
+        has_preview = model.run and model.run.preview(model.step).exists()
+        if (loses_classes or not has_preview) and not model.config.condition.takes_image:
             indices, columns = class_rows(model.config.preview.count, len(model.classes))
             sampling: dict[str, Any] = {"guidance": 0} if loses_classes else {}
             samples = pipeline_of(model, arguments).levels(indices, seed=0, **sampling)

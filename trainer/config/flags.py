@@ -83,6 +83,8 @@ def add_flags(
     """Values stay text, and absent flags stay absent, so that `validate` sees just what was typed."""
     groups: dict[str, Any] = {"": parser}
     for name, field in fields(section, prefix):
+        if Mark.FOUND in field.metadata:
+            continue
         title, _, last = name.rpartition(".")
         if title not in groups:
             groups[title] = parser.add_argument_group(title)

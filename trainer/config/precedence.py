@@ -8,7 +8,7 @@ from pathlib import Path
 from ruamel.yaml import YAML, YAMLError
 
 from trainer.config.flags import Options, flag, flatten, validate
-from trainer.config.run import BUDGETS, PATH_OPTIONS, PLANNED, Config, without_retired
+from trainer.config.run import BUDGETS, FOUND_OPTIONS, PATH_OPTIONS, PLANNED, Config, without_retired
 from trainer.config.section import format_size
 from trainer.errors import UserError
 from trainer.text import without_secrets
@@ -69,7 +69,7 @@ def given_options(flags: Options, file: Path | None) -> Options:
             path = Path(source).expanduser()
             given[name] = os.path.abspath(path) if os.path.exists(path) else without_secrets(source)  # noqa: PTH100, PTH110
     normalised = new_config(given).options()
-    return {name: normalised[name] for name in given}
+    return {name: normalised[name] for name in given if name not in FOUND_OPTIONS}
 
 
 def recipe_options(name: str) -> Options:

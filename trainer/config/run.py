@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from trainer.config.condition import ConditionConfig
 from trainer.config.dataset import DatasetConfig
 from trainer.config.flags import Options, flatten, marked, validate
 from trainer.config.model import DiffusionConfig, ModelConfig, SamplingConfig
@@ -91,6 +92,7 @@ class Config(Section):
     """Write a profiler trace of this many steps into the run's traces/ folder."""
 
     dataset: DatasetConfig = DatasetConfig()
+    condition: ConditionConfig = ConditionConfig()
     model: ModelConfig = ModelConfig()
     diffusion: DiffusionConfig = DiffusionConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -106,6 +108,12 @@ class Config(Section):
     def _names_its_network(self) -> Self:
         if (self.model.kind == "custom") != (self.model.target is not None):
             raise ValueError("--model.target and --model.kind custom go together")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_shrunk(self) -> Self:
+        if (factor := self.condition.upscale) and self.size and any(side % factor for side in self.size):
+            raise ValueError(f"--condition.upscale {factor} needs a --size whose sides are multiples of {factor}")
         return self
 
     @property
@@ -132,6 +140,11 @@ class Config(Section):
         """Whether measured copying sets the regularisation."""
         return self.model.dropout == "auto" or self.diffusion.is_steered
 
+    @property
+    def shares_previews(self) -> bool:
+        """Those of a model that is given an image show the user's own."""
+        return self.wandb.upload_data or not self.condition.takes_image
+
     def options(self) -> Options:
         return flatten(self.model_dump(mode="json"), Config)
 
@@ -157,7 +170,9 @@ class Config(Section):
 
     def shareable(self) -> dict[str, Any]:
         """What may leave the machine: each local path is cut to its last name, and the W&B account is left out."""
-        return without_folders({name: value for name, value in self.recorded().items() if name != "wandb"})
+        shared = without_folders({name: value for name, value in self.recorded().items() if name != "wandb"})
+        shared["condition"]["attributes"] = self.condition.attributes  # a category is no path, whatever it looks like
+        return shared
 
 
 class Plan(Config):
@@ -168,4 +183,4 @@ class Plan(Config):
     optimizer: OptimizerPlan
 
 
-BUDGETS, PATH_OPTIONS = marked(Config, Mark.BUDGET), marked(Config, Mark.PATH)
+BUDGETS, PATH_OPTIONS, FOUND_OPTIONS = (marked(Config, mark) for mark in (Mark.BUDGET, Mark.PATH, Mark.FOUND))

@@ -27,6 +27,8 @@ class Mark(Enum):
     """A fine-tune takes its source's value, unless it is given another."""
     BINDING = auto()
     """A fine-tune refuses another value than its source's, under which the weights would mean nothing."""
+    FOUND = auto()
+    """A new run finds it in its inputs. It is stored with the model, but has no flag."""
     PATH = auto()
     """If it names a local path, that is stored absolute, so that the run continues from any folder."""
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.data.captions import Captions
 from trainer.data.order import Purpose, evenly_spaced, generator
 from trainer.data.patches import Neighbours
 
@@ -32,6 +33,9 @@ class Examples:
     """Each with one entry for each example."""
     neighbours: Neighbours | None = None
     """If the examples are patches, between which training takes its crops."""
+    paired: "Examples | None" = None
+    """The image that each is made from, in the same order."""
+    captions: Captions | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -42,8 +46,28 @@ class Examples:
 
     def subset(self, indices: np.ndarray) -> "Examples":
         others = {name: column[indices] for name, column in self.others.items()}
-        neighbours = self.neighbours and self.neighbours[indices]
-        return replace(self, rows=self.rows[indices], labels=self.labels[indices], others=others, neighbours=neighbours)
+        return replace(
+            self,
+            rows=self.rows[indices],
+            labels=self.labels[indices],
+            others=others,
+            neighbours=self.neighbours and self.neighbours[indices],
+            paired=None if self.paired is None else self.paired.subset(indices),
+            captions=self.captions and self.captions.subset(indices),
+        )
+
+    def descriptions(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        """The columns that are no images."""
+        columns = {name: column[indices] for name, column in {"label": self.labels, **self.others}.items()}
+        return columns | ({"tokens": self.captions.gather(indices)} if self.captions else {})
+
+    @property
+    def image_columns(self) -> dict[str, "Examples"]:
+        return {"image": self} if self.paired is None else {"image": self, "paired": self.paired}
+
+    def columns(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        images = {name: each.gather(indices).numpy() for name, each in self.image_columns.items()}
+        return self.descriptions(indices) | images
 
     def gather(self, indices: np.ndarray | slice = slice(None)) -> Tensor:
         return torch.from_numpy(np.asarray(self.array[self.rows[indices]]))
@@ -59,6 +83,9 @@ class Examples:
         """What the model diffuses, on whichever device `gathered` has been moved to."""
         upright, mirrored = self.views(gathered)
         return upright if flip is None else torch.where(flip.view(-1, 1, 1, 1), mirrored, upright)
+
+    def clean_pair(self, columns: Mapping[str, Tensor], flip: Tensor | None = None) -> Tensor | None:
+        return None if self.paired is None else self.paired.clean(columns["paired"], flip)
 
     def views(self, gathered: Tensor) -> tuple[Tensor, Tensor]:
         images = to_signed(gathered)

@@ -24,9 +24,9 @@ from trainer.errors import UserError
 from trainer.files import TEMPORARY_PREFIX, flush, publish
 from trainer.text import cause, format_bytes
 
-Kind = Literal["latents", "features", "compiled"]
+Kind = Literal["latents", "captions", "features", "compiled"]
 SETS = "image-sets"
-SUFFIXES = {"latents": "bin", "features": "safetensors"}
+SUFFIXES = {"latents": "bin", "captions": "bin", "features": "safetensors"}
 ELSEWHERE = "Set IMAGO_CACHE to another folder"
 
 DIGEST, KEY = "[0-9a-f]{16}", "[0-9a-f]{32}"

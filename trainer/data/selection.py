@@ -47,12 +47,19 @@ def default_held_out(images: int) -> int:
     return count if images >= FEWEST_TO_HOLD_OUT_FROM else 0
 
 
-def select(images: ImageSet, held_images: ImageSet, count: int | None) -> Selection:
-    """No held-out image has a twin among the training images: a copy, a mirror image, or one saved again."""
-    rows, is_own_source = np.arange(len(images)), held_images is not images
+def select(
+    images: ImageSet, held_images: ImageSet, count: int | None, usable: tuple[np.ndarray, np.ndarray] | None = None
+) -> Selection:
+    """No held-out image has a twin among the training images: a copy, a mirror image, or one saved again.
+
+    `usable` says which rows of the two sets may be taken at all.
+    """
+    is_usable, is_held_usable = usable or (np.ones(len(images), bool), np.ones(len(held_images), bool))
+    rows, is_own_source = np.flatnonzero(is_usable), held_images is not images
     # Ordered by content hash, the choice is random, yet the same for every seed and path.
     candidates = np.argsort(held_images.ids, kind="stable")
-    wanted = MOST_FROM_OWN_SOURCE if is_own_source else default_held_out(len(images)) if count is None else count
+    candidates = candidates[is_held_usable[candidates]]
+    wanted = MOST_FROM_OWN_SOURCE if is_own_source else default_held_out(len(rows)) if count is None else count
     if not is_own_source:
         candidates, reserve = sparing_small_classes(candidates, images.labels)
         # A set that is all twins is not worth searching to its end.
@@ -67,7 +74,7 @@ def select(images: ImageSet, held_images: ImageSet, count: int | None) -> Select
     if not is_own_source:
         if count and count > len(held):
             raise UserError(
-                f"--held-out {count} is too many for {len(images)} images: "
+                f"--held-out {count} is too many for {len(rows)} images: "
                 f"only {len(held)} have no duplicate and are not the last of their class"
             )
         rows = np.setdiff1d(rows, held)

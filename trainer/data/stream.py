@@ -1,9 +1,9 @@
 """The endless sequence of training examples and their random draws, read ahead and sent to the device in blocks."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
@@ -57,15 +57,16 @@ class Stream:
     seed: int = 0
     flip: bool = True
     label_dropout: float = 0.0
+    uniforms: Mapping[str, int] = field(default_factory=dict)
+    """Further columns, each of so many uniform draws."""
 
     @cached_property
     def resident(self) -> Tensor | None:
         """All the images, if they are few enough to stay on a GPU."""
         examples, first = self.examples, self.examples.gather(slice(1))
         memory = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else 0
-        if examples.neighbours or len(examples) * first.nbytes > min(
-            MOST_BYTES_ON_DEVICE, MOST_SHARE_OF_DEVICE * memory
-        ):
+        is_plain = not (examples.neighbours or examples.captions) and examples.paired is None
+        if not is_plain or len(examples) * first.nbytes > min(MOST_BYTES_ON_DEVICE, MOST_SHARE_OF_DEVICE * memory):
             return None
         images = torch.empty(len(examples), *first.shape[1:], dtype=first.dtype, device=self.device)
         for part in chunks(examples):
@@ -82,19 +83,23 @@ class Stream:
         draws = hidden, flip, quantile, *draw_augmentations(random, size), random.integers(2**31, size=size)
         return [each[self.share] for each in draws]
 
-    def images(self, indices: np.ndarray, steps: range) -> np.ndarray:
+    def images(self, examples: Examples, indices: np.ndarray, steps: range) -> np.ndarray:
         """For (steps, B) indices. Of patches, a crop near each."""
-        if not (neighbours := self.examples.neighbours):
-            return self.examples.gather(indices).numpy()
+        if not (neighbours := examples.neighbours):
+            return examples.gather(indices).numpy()
         slides = [generator(self.seed, Purpose.DRAWS, step, 1).uniform(-1, 1, (self.batch, 2)) for step in steps]
-        crops = neighbours[indices.ravel()].crops(self.examples.array, np.vstack([each[self.share] for each in slides]))
+        crops = neighbours[indices.ravel()].crops(examples.array, np.vstack([each[self.share] for each in slides]))
         return crops.reshape(*indices.shape, *crops.shape[1:])
 
     def block(self, steps: range) -> Block:
         examples, positions = self.examples, np.add.outer(np.array(steps) * self.batch, range(self.batch)[self.share])
         indices = images_at(self.seed, positions, len(examples))
-        columns = {name: column[indices] for name, column in {"label": examples.labels, **examples.others}.items()}
-        columns |= {"index": indices} | ({"image": self.images(indices, steps)} if self.resident is None else {})
+        columns = examples.descriptions(indices) | {"index": indices}
+        if self.resident is None:
+            columns |= {name: self.images(each, indices, steps) for name, each in examples.image_columns.items()}
+        for place, (name, width) in enumerate(self.uniforms.items(), 2):
+            randoms = (generator(self.seed, Purpose.DRAWS, step, place) for step in steps)
+            columns[name] = np.stack([each.random((self.batch, width), np.float32)[self.share] for each in randoms])
         draws = map(np.stack, zip(*map(self.draws, steps), strict=True))
         return {name: for_upload(each, self.device) for name, each in columns.items()}, [
             for_upload(each, self.device) for each in draws
@@ -110,7 +115,8 @@ class Stream:
             yield Draws(dict(zip(columns, values, strict=False)), *values[len(columns) :])
 
     def from_step(self, first: int) -> Generator[Draws, None, None]:
-        step_bytes = len(range(self.batch)[self.share]) * self.examples.array[0].nbytes
+        example = self.examples.columns(np.arange(1))
+        step_bytes = len(range(self.batch)[self.share]) * sum(column.nbytes for column in example.values())
         length = min(MOST_BLOCK_STEPS, max(1, BLOCK_BYTES // step_bytes))
         length, readers = (length, READERS) if self.resident is None else (MOST_BLOCK_STEPS, 1)
         ahead: deque[Future[Block]] = deque()

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from trainer.diffusion.condition import Condition, concatenated, emptied
 from trainer.diffusion.processes import Process
 
-Estimate = Callable[[Tensor, Tensor, Tensor], Tensor]
+Estimate = Callable[[Tensor, Tensor, Condition], Tensor]
 # Above these quantiles of the training noise a guide narrows the variety, and below them it only adds grain.
 GUIDED_QUANTILES = 0.22, 0.987
 
@@ -21,12 +22,12 @@ def guided_estimate(
     denoiser: Estimate,
     x: Tensor,
     sigma: float,
-    condition: Tensor,
+    condition: Condition,
     scale: float,
     guide: Estimate | None = None,
     guide_scale: float = 1,
 ) -> Tensor:
-    """D + (scale − 1)·(D − D without the class) + (guide_scale − 1)·(D − the guide's D). Each term takes a pass.
+    """D + (scale − 1)·(D − D told nothing) + (guide_scale − 1)·(D − the guide's D). Each term takes a pass.
 
     The second is classifier-free guidance (Ho and Salimans 2022), and the third autoguidance (Karras et al. 2024).
     """
@@ -34,7 +35,7 @@ def guided_estimate(
     if scale == 1:
         estimate = guided = denoiser(x, sigmas, condition)
     else:
-        conditions = torch.cat([condition, torch.zeros_like(condition)])
+        conditions = concatenated(condition, emptied(condition))
         estimate, unconditional = denoiser(torch.cat([x, x]), sigmas.repeat(2), conditions).chunk(2)
         guided = unconditional.lerp(estimate, scale)
     if guide is None or guide_scale == 1:

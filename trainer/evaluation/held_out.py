@@ -9,7 +9,8 @@ from torch.func import functional_call
 
 from trainer.data.batches import Examples
 from trainer.data.order import Purpose, generator
-from trainer.sampling.pipeline import Pipeline, condition_of
+from trainer.sampling.conditions import condition_of, fixed_columns, unchanged
+from trainer.sampling.pipeline import Pipeline
 
 NOISE_LEVELS = (0.05, 0.12, 0.3, 0.8, 2.0, 5.0)
 
@@ -24,11 +25,11 @@ def denoising_error(
     """
     total, random = 0.0, generator(0, Purpose.EVALUATION, NOISE_LEVELS.index(sigma))
     for start in range(0, len(examples), pipeline.batch_size):
-        part = slice(start, start + pipeline.batch_size)
-        clean = examples.clean(examples.gather(part).to(pipeline.device))
-        labels = torch.from_numpy(examples.labels[part]).to(pipeline.device)
+        part = np.arange(start, min(len(examples), start + pipeline.batch_size))
+        columns = fixed_columns(pipeline.config, examples, part, pipeline.device)
+        clean, image = unchanged(pipeline.config, examples, columns)
         noise = torch.from_numpy(random.standard_normal(clean.shape, dtype=np.float32)).to(pipeline.device)
-        condition = condition_of(pipeline.config, pipeline.classes, labels)
+        condition = condition_of(pipeline.config, pipeline.classes, columns, image)
         inputs = clean + sigma * noise, clean.new_full((len(clean),), sigma), condition
         estimate = functional_call(pipeline.denoiser, weights or {}, inputs)
         total += (pipeline.codec.limit(estimate) - clean).square().mean(dim=(1, 2, 3)).sum().item()

@@ -18,6 +18,9 @@ class Codec(nn.Module):
         """Brings an estimate of the clean image into the range that data can have."""
         return estimate.clamp(-1, 1)
 
+    def encode(self, images: Tensor) -> Tensor:
+        return images
+
     def decode(self, x: Tensor) -> Tensor:
         return x
 

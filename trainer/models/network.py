@@ -24,6 +24,7 @@ class Network(nn.Module):
     """Is built as `cls(inputs=, outputs=, conditions=, **options)` and called as `network(x, time, condition)`.
 
     x is (B, inputs, H, W), time is (B,), condition is (B, conditions), and the result is (B, outputs, H, W).
+    For text, it is also built with `token_width=` and called with `tokens=`, (B, T, token_width).
     """
 
     WEIGHTS_PER_LEVEL: ClassVar[int] = 100

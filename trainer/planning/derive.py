@@ -46,7 +46,7 @@ def training(config: Config, workload: Workload) -> Options:
     return {
         "model.dropout": "auto" if config.regularize and workload.network.takes("dropout") else 0,
         "diffusion.augment": augmentation(config, workload) if config.regularize else 0,
-        "diffusion.noise_mean": round(noise_mean(config) + 0.25 * math.log(max(1, height * width / 32**2)), 2),
+        "diffusion.noise_mean": round(noise_mean(config, height * width), 2),
         "optimizer.lr": float(f"{rate / (FINE_TUNING_SLOWDOWN if config.init else 1):.2g}"),
         "optimizer.weight_decay": 0.01,
         "optimizer.warmup": int(min(steps / 10, max(30, steps / 100), 1000)),
@@ -64,6 +64,8 @@ def augmentation(config: Config, workload: Workload) -> str:
 def sigma_min(config: Config, workload: Workload) -> float:
     """A briefly trained network leaves more speckle than detail at the lowest noise levels."""
     highest = 0.03 if config.dataset.range else 0.1  # an instrument's own noise is part of its data
+    if config.condition.upscale or config.condition.image:
+        highest = 0.02  # what the input leaves open is mostly fine detail
     return round(min(highest, max(0.005, 0.1 * (1e5 / images_to_see(config, workload)) ** 0.5)), 3)
 
 
@@ -73,6 +75,9 @@ def with_lower_sigma_min(config: Plan, given: Options, workload: Workload) -> Pl
     return config if "sampling.sigma_min" in given else config.updated({"sampling.sigma_min": lowest})
 
 
-def noise_mean(config: Config) -> float:
-    """Up to 32×32. Latents have about twice the spread of pixels, and rectified flow is usually centred on t = ½."""
-    return 0.0 if config.model.autoencoder or config.diffusion.process == "flow" else -0.8
+def noise_mean(config: Config, pixels: int) -> float:
+    """Latents have about twice the spread of pixels, and rectified flow is usually centred on t = ½."""
+    mean = 0.0 if config.model.autoencoder or config.diffusion.process == "flow" else -0.8
+    if factor := config.condition.upscale:  # it draws only the details under one pixel of its input, at any size
+        return mean - 1.2 + 0.5 * math.log(factor / 4)
+    return mean + 0.25 * math.log(max(1, pixels / 32**2))

@@ -112,5 +112,7 @@ def check_network(config: Config, network: NetworkType, stride: int) -> None:
     network.rules.check(options)
     if model.checkpointing and not network.takes("checkpointing"):
         raise UserError("--model.checkpointing is for the transformer; to save memory here, raise --accumulate")
+    if config.condition.text and not network.takes("token_width"):
+        raise UserError("--condition.text needs the lean U-Net, the transformer, or a Network that takes `token_width`")
     if model.dropout == "auto" and not network.takes("dropout"):
         raise UserError("--model.dropout auto needs a Network whose constructor takes `dropout`")

@@ -5,10 +5,13 @@ from copy import deepcopy
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from trainer.diffusion.condition import Condition
 from trainer.diffusion.denoiser import Denoiser, per_image
 from trainer.errors import UserError
-from trainer.sampling.pipeline import Pipeline, condition_of
+from trainer.sampling.conditions import random_condition
+from trainer.sampling.pipeline import Pipeline
 from trainer.text import cause
 
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.25}
@@ -27,13 +30,13 @@ def check_against_cpu(model: Pipeline, device: torch.device) -> None:
         if parameter.requires_grad and not parameter.any():  # a layer at zero would hide all that comes before it
             parameter.data.normal_(std=0.5 / math.sqrt(math.prod(parameter.shape[1:])), generator=random)
     clean, noise = torch.randn(2, len(SIGMAS), *model.shape, generator=random)
-    inputs = clean / 2, noise, torch.tensor(SIGMAS), condition_of(model.config, model.classes, torch.tensor([-1, 0]))
+    inputs = clean / 2, noise, torch.tensor(SIGMAS), random_condition(model.config, model.classes, model.shape, 2)
 
     reference = deepcopy(denoiser)
     reference.dtype = torch.float32
     expected = output_and_gradients(reference, *inputs)
     try:
-        found = output_and_gradients(denoiser.to(device), *(each.to(device) for each in inputs))
+        found = output_and_gradients(denoiser.to(device), *tree_map_only(Tensor, lambda each: each.to(device), inputs))
     except (RuntimeError, TypeError) as error:  # a missing operator, or float64
         raise UserError(
             f"Apple's GPU cannot run this model, so pass --device cpu. torch said: {cause(error)}"
@@ -49,7 +52,7 @@ def check_against_cpu(model: Pipeline, device: torch.device) -> None:
 
 
 def output_and_gradients(
-    denoiser: Denoiser, clean: Tensor, noise: Tensor, sigma: Tensor, condition: Tensor
+    denoiser: Denoiser, clean: Tensor, noise: Tensor, sigma: Tensor, condition: Condition
 ) -> dict[str, Tensor]:
     error = denoiser.process.error(denoiser(clean + per_image(sigma) * noise, sigma, condition), clean, sigma)
     error.norm().backward()  # the gradients of a mean would underflow in fp16

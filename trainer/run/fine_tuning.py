@@ -3,6 +3,7 @@
 import logging
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.config.flags import Options, marked
@@ -12,11 +13,12 @@ from trainer.config.section import Mark
 from trainer.diffusion.denoiser import Denoiser
 from trainer.errors import UserError
 from trainer.run.request import differences
-from trainer.sampling.pipeline import condition_names
+from trainer.sampling.conditions import condition_names
 from trainer.storage.saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
 BINDING = marked(Config, Mark.BINDING)
+IMAGE_OPTIONS = "condition.image", "condition.upscale", "condition.inpaint"
 
 
 def check_binding(asked: Options, source: SavedModel) -> None:
@@ -33,11 +35,24 @@ def fine_tuning_config(given: Options, source: SavedModel) -> Config:
     check_binding(recipe_options(given.get("recipe", "default")) | given, source)
     # What was chosen for the source's own data says nothing of the new.
     untuned = source.config.with_sampling((source.untuned or source.config.sampling).model_dump())
-    options = untuned.options() | {"model.autoencoder": source.autoencoder}
+    options = untuned.options() | {"model.autoencoder": source.autoencoder, "condition.encoder": source.encoder}
     inherited = {name: options[name] for name in marked(Config, Mark.BINDING, Mark.INHERITED)}
     if source.config.model.kind == "diffusers" and not source.classes:
         inherited["dataset.labels"] = False  # so that the result, too, is a whole DDPMPipeline
-    return new_config(given, inherited)
+    if any(given.get(name) for name in IMAGE_OPTIONS):
+        inherited = {name: value for name, value in inherited.items() if name not in IMAGE_OPTIONS}
+    config = new_config(given, inherited)
+    if source.config.condition.image and not config.condition.takes_image:
+        raise UserError(f"{source.origin} works on paired images, so its fine-tune needs --condition.image too")
+    if image_kind(config) != image_kind(source.config):  # these suit what the source was given
+        config = config.updated(
+            {name: None for name in ("diffusion.noise_mean", "sampling.sigma_min") if name not in given}
+        )
+    return config
+
+
+def image_kind(config: Config) -> tuple[bool, int | None, bool]:
+    return bool(config.condition.image), config.condition.upscale, config.condition.inpaint
 
 
 def inherited_weights(
@@ -54,11 +69,16 @@ def inherited_weights(
             weights[key] = torch.stack([state[key][known[name]] if name in known else zero for name in names])
         elif stored is not None and stored.shape == fresh.shape:
             weights[key] = stored
+        elif stored is not None and stored.ndim == fresh.ndim == 4 and stored[:, 0].shape == fresh[:, 0].shape:
+            # The first layer, where the channels of a given image come last. It starts by ignoring new ones.
+            weights[key] = F.pad(stored, (0, 0, 0, 0, 0, fresh.shape[1] - stored.shape[1]))
         else:
             weights[key] = fresh
-            if key.startswith("network.") and state is source.weights:
+            if key.startswith("network.") and stored is not None and state is source.weights:
                 logger.warning("%s has another shape in %s, so it starts afresh.", key, source.origin)
-    if config.image_size != source.config.image_size:
-        # What the process knows of the data belongs together, and part of it is for one size only.
-        weights |= denoiser.process.state_dict(prefix="process.")
-    return weights
+    # What the denoiser knows of the data belongs together, and part of it is for one size and one kind of input only.
+    is_alike = config.image_size == source.config.image_size and not (
+        config.condition.takes_image or any(image_kind(source.config))
+    )
+    refitted = ("attribute_rows",) if is_alike else ("attribute_rows", "process.", "linear.")
+    return weights | {key: fresh for key, fresh in denoiser.state_dict().items() if key.startswith(refitted)}

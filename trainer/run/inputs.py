@@ -19,16 +19,20 @@ from trainer.models.codecs import Codec
 from trainer.models.registry import Constructor, NetworkType
 from trainer.planning.sizing import check_network
 from trainer.ranks import Ranks
+from trainer.run.condition_defaults import with_condition_defaults
+from trainer.run.describing import described, with_attributes_of
 from trainer.run.fine_tuning import check_binding, fine_tuning_config
 from trainer.run.request import differences
-from trainer.run.run_data import RunData, origins, with_values_of
+from trainer.run.run_data import RunData, origins, with_pairs_of, with_values_of
 from trainer.sampling.loading import build_codec, network_type
+from trainer.sampling.text_encoder import TextEncoder
 from trainer.storage.autoencoder import find_autoencoder
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.hub_models import fetch
 from trainer.storage.opening import announce, open_model
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.saved_model import Pin, Pins, SavedModel, at_commit
+from trainer.storage.text_encoder import find_encoder
 
 
 class Inputs(NamedTuple):
@@ -37,6 +41,7 @@ class Inputs(NamedTuple):
     """The --init model, if the run has yet to take its weights."""
     network: NetworkType
     codec: Codec
+    encoder: TextEncoder | None
     data: RunData
     recorded: dict[str, Any]
     """What each checkpoint's manifest says of them."""
@@ -72,13 +77,28 @@ def open_inputs(
     check_network(config, network, codec.stride)  # before the images take their time
     if config.model.autoencoder:
         config = config.filled({"dataset.channels": 3})
+    if is_new:
+        config = ranks.from_main(partial(with_condition_defaults, config, given))
+    inherited = source.pins if source and "condition.encoder" not in given else {}
+    encoder = pinned_encoder(ranks, config, (pins if checkpoint else inherited).get("encoder", {}), device)
     data, data_pins = pinned_data(ranks, config, checkpoint, folder)
     config = with_values_of(data.images, config)
+    if not checkpoint:
+        config = with_conditions_of(data, encoder, config)
+    data, pins = described(ranks, data, config, encoder), pins | ({"encoder": encoder.pin} if encoder else {})
     if is_new and config.dataset.range:
         config = with_faithful_sampling(config, given)
     recorded = {"classes": data.selection.classes, "data_fingerprint": data.fingerprint, "scheduler": scheduler}
     recorded["class_counts"] = data.class_counts
-    return Inputs(config, source, network, codec, data, recorded | {"pins": pins | codec_pins | data_pins})
+    return Inputs(config, source, network, codec, encoder, data, recorded | {"pins": pins | codec_pins | data_pins})
+
+
+def with_conditions_of(data: RunData, encoder: TextEncoder | None, config: Config) -> Config:
+    config = with_attributes_of(data, config).updated(
+        {"condition.token_width": encoder and encoder.settings.hidden_size}
+    )
+    pairs = data.train_conditions.pairs
+    return config if pairs is None else with_pairs_of(data.images, pairs, config)
 
 
 def with_faithful_sampling(config: Config, given: Options) -> Config:
@@ -132,6 +152,9 @@ def checked_places(config: Config, given: Options, checkpoint: Checkpoint, folde
     if "init" in pins and init == config.init:
         del named["init"]
     found = differences(stored, named, harmless=())
+    now, before = config.condition.image, stored.condition.image
+    if now != before and not (now and stored.condition.pairing == "name"):  # only a source can have moved
+        found.append(f"--condition.image is {before}, not {now}")
     if stored.model.autoencoder and not autoencoder:
         found.append(f"--model.autoencoder is {stored.model.autoencoder}, not None")
     if found:
@@ -149,9 +172,17 @@ def pinned_codec(ranks: Ranks, config: Config, known: Pin, device: torch.device)
     return codecs[0], {"autoencoder": pin}
 
 
+def pinned_encoder(ranks: Ranks, config: Config, known: Pin, device: torch.device) -> TextEncoder | None:
+    if not (config.condition.text and (source := config.condition.encoder)):
+        return None
+    encoder = TextEncoder(source, ranks.from_main(lambda: find_encoder(source, known)[1]), device)
+    ranks.each(lambda: encoder.settings.hidden_size)  # another node may have other files there
+    return encoder
+
+
 def renamed_sources(config: Config, before: Config) -> set[str]:
-    earlier = origins(before)
-    return {name for name, origin in origins(config).items() if origin != earlier.get(name)}
+    earlier, pairs = origins(before), {"pairs"} if config.condition.image != before.condition.image else set()
+    return pairs | {name for name, origin in origins(config).items() if origin != earlier.get(name)}
 
 
 def pinned_data(ranks: Ranks, config: Config, checkpoint: Checkpoint | None, folder: RunFolder) -> tuple[RunData, Pins]:
@@ -171,4 +202,7 @@ def pinned_data(ranks: Ranks, config: Config, checkpoint: Checkpoint | None, fol
         # Images can come from the cached set of another source, whose commit is not this one's.
         commit = commit_of(images) if (origin.source or "").rstrip("/").endswith(images.source) else None
         pins[name] |= at_commit(earlier.get(name, {}).get("commit") or commit)
+    if (pairs := data.train_conditions.pairs) is not None:
+        commit = commit_of(pairs) if config.condition.image == pairs.source else None
+        pins["pairs"] = at_commit(earlier.get("pairs", {}).get("commit") or commit)
     return data, pins

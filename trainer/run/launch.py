@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
 from copy import deepcopy
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -18,9 +19,12 @@ from trainer.claim import Claim
 from trainer.config.flags import Options
 from trainer.config.run import Plan
 from trainer.config.section import format_size
+from trainer.data.attributes import coarse
 from trainer.data.augmentation import AUGMENTATIONS
-from trainer.data.image_list import write_list
+from trainer.data.batches import Examples
+from trainer.data.order import Purpose, generator
 from trainer.data.pictures import save_picture
+from trainer.diffusion.denoiser import Denoiser
 from trainer.evaluation.layouts import real_sheet
 from trainer.evaluation.report import write_summary
 from trainer.models.layers import ConditionEmbedding
@@ -38,20 +42,23 @@ from trainer.run.latents import encoded
 from trainer.run.plan import plan_of, workload_of
 from trainer.run.request import is_trial, settled_config, sweep_run_id
 from trainer.run.resuming import check_same_run, is_finished, latest_checkpoint, reopen
+from trainer.run.run_data import RunData
 from trainer.run.self_test import self_test
 from trainer.run.trials import scratch_folder
+from trainer.sampling.conditions import fixed_columns, unchanged
 from trainer.sampling.loading import build_denoiser
 from trainer.sampling.pipeline import Pipeline
+from trainer.sampling.steering import Steering
 from trainer.storage.checkpoint import newest_good
 from trainer.storage.run_folder import RunFolder
 from trainer.text import counted
 from trainer.training.callback import Callback
 from trainer.training.callbacks.checkpoints import Checkpoints
 from trainer.training.callbacks.copy_check import CopyCheck
-from trainer.training.callbacks.denoising_error import Evaluate
+from trainer.training.callbacks.denoising_error import Evaluate, Overfitting
 from trainer.training.callbacks.log import Log
 from trainer.training.callbacks.pace import Pace
-from trainer.training.callbacks.previews import Preview
+from trainer.training.callbacks.previews import DescribedPreview, PairPreview, Preview
 from trainer.training.callbacks.profiling import Profile
 from trainer.training.callbacks.quality import Quality, Scorer
 from trainer.training.callbacks.record import Record
@@ -133,12 +140,12 @@ def build_trainer(
     is_fresh: bool,
 ) -> Trainer:
     data, codec, classes = inputs.data, inputs.codec, inputs.data.selection.classes
-    examples = encoded(ranks, codec, data.listed_train, data.images, accelerator.device).subset(data.epoch)
+    pairs = data.train_conditions.pairs, plan.condition.upscale
+    examples = encoded(ranks, codec, data.listed_train, data.images, accelerator.device, *pairs).subset(data.epoch)
     torch.default_generator.manual_seed(plan.seed)
     denoiser = build_denoiser(plan, inputs.network, codec, classes)
     if is_fresh:
-        sample = examples.spread(max(16, VALUES_TO_FIT // examples.array[0].size))
-        denoiser.process.fit(sample.clean(sample.as_shown()))
+        fit_to_data(denoiser, plan, examples)
     for layer in denoiser.modules():
         if plan.diffusion.is_steered and isinstance(layer, ConditionEmbedding) and layer.vectors is not None:
             # Augmentation may set in late, when random vectors for it would upset all that the network has learned.
@@ -150,9 +157,22 @@ def build_trainer(
     is_replayed = replays(plan, workload, objective)
     execution = passes(plan, workload), compiles(plan, workload), is_replayed
     trainer = Trainer(denoiser, objective, examples, plan, [], accelerator, ranks, codec, classes, *execution)
+    trainer.model = replace(trainer.model, steering=Steering(inputs.encoder, data.cases(plan)))
     if (source := inputs.source) and source.guide and (snapshots := trainer.learner.snapshots):
         snapshots.start_from(inherited_weights(denoiser, plan, classes, source, source.guide))
     return trainer
+
+
+def fit_to_data(denoiser: Denoiser, plan: Plan, examples: Examples) -> None:
+    sample = examples.spread(max(16, VALUES_TO_FIT // examples.array[0].size))
+    columns = fixed_columns(plan, replace(sample, captions=None), np.arange(len(sample)), torch.device("cpu"))
+    columns |= {name: each.as_shown() for name, each in sample.image_columns.items()}
+    denoiser.fit(*unchanged(plan, sample, columns))
+    if plan.condition.columns:
+        order = generator(plan.seed, Purpose.EVALUATION).permutation(len(examples))
+        rows = np.resize(order, len(denoiser.attribute_rows))
+        table = np.column_stack([examples.labels[rows], coarse(examples.others["attributes"][rows])])
+        denoiser.attribute_rows.copy_(torch.from_numpy(table))
 
 
 def replays(plan: Plan, workload: Workload, objective: Objective) -> bool:
@@ -167,9 +187,13 @@ def replays(plan: Plan, workload: Workload, objective: Objective) -> bool:
 def own_callbacks(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) -> list[Callback]:
     folder, workload, run_id = checkpoints.folder, checkpoints.workload, checkpoints.provenance["wandb_id"]
     data, device = inputs.data, trainer.model.device
-    held_out = encoded(trainer.ranks, inputs.codec, data.held_out, data.held_images, device)
+    takes_image, pairs = (
+        trainer.plan.condition.takes_image,
+        (data.held_conditions.pairs, trainer.plan.condition.upscale),
+    )
+    held_out = encoded(trainer.ranks, inputs.codec, data.held_out, data.held_images, device, *pairs)
     train = trainer.examples.subset(np.arange(len(data.listed_train)))
-    evaluate = Evaluate(folder, workload, train, held_out, data.held_out_fingerprint)
+    evaluate = (Overfitting if takes_image else Evaluate)(folder, workload, train, held_out, data.held_out_fingerprint)
     scorer = Scorer(data.distinct_train, workload, device, trainer.plan.precision, checkpoints.interrupt)
     quality = Quality(folder, workload, scorer, data.fingerprint)
     copy_check = CopyCheck(
@@ -177,7 +201,7 @@ def own_callbacks(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) ->
     )
 
     def describe_images() -> None:
-        write_list(folder.images_file, data.selection, data.images, data.held_images)
+        data.write_lists(folder.images_file)
         save_picture(real_sheet(data.distinct_train, data.selection.classes), folder.picture("real"))
 
     notes = cache(lambda: (data_notes(data), data.images.summary()))
@@ -201,10 +225,21 @@ def own_callbacks(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) ->
         evaluate,
         quality,
         Tune(workload, scorer, copy_check),
-        copy_check,
-        Preview(folder, workload),
+        *([] if takes_image else [copy_check]),
+        *previews(trainer.plan, folder, workload, data),
         Pace(workload),
     ]
+
+
+def previews(plan: Plan, folder: RunFolder, workload: Workload, data: RunData) -> list[Callback]:
+    if plan.condition.takes_image:
+        return [PairPreview(folder, workload)]
+    if not plan.condition.cell_columns:
+        return [Preview(folder, workload)]
+    shown, told = (
+        (data.held_out, data.held_conditions) if len(data.held_out) else (data.listed_train, data.train_conditions)
+    )
+    return [Preview(folder, workload), DescribedPreview(folder, shown, told.described)]
 
 
 def try_out(trainer: Trainer, checkpoints: Checkpoints, inputs: Inputs) -> None:

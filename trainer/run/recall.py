@@ -25,10 +25,13 @@ logger = logging.getLogger(__name__)
 BYTES_PER_MESSAGE = 2**25
 
 
-def recall(ranks: Ranks, wanted: ImageList, origin: Origin, same_set: bool) -> tuple[ImageSet | None, np.ndarray]:
+def recall(
+    ranks: Ranks, wanted: ImageList, origin: Origin, same_set: bool, reports_others: bool = True
+) -> tuple[ImageSet | None, np.ndarray]:
     """A set, and the row in it of each listed image, which is -1 for one that is gone. It says what has changed.
 
     Nodes get the same pixels for each image. With `same_set`, they also get them in the same rows.
+    `reports_others` is for a source of which the list had every image.
     """
     # The first rank with each cache works for all that share it.
     caches = ranks.each(lambda: (socket.gethostname(), cache_root()))
@@ -79,7 +82,7 @@ def recall(ranks: Ranks, wanted: ImageList, origin: Origin, same_set: bool) -> t
 
     def report() -> None:
         changes.check_source(images, rows, origin.is_required)
-        is_training_source = not wanted.entries["is_held_out"].all()
+        is_training_source = reports_others and not wanted.entries["is_held_out"].all()
         for line in (*changes.report(), *(changes.ignored(used) if is_training_source else ())):
             logger.warning("%s", line)
 

@@ -2,18 +2,19 @@
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from trainer.config.dataset import DatasetConfig
+from trainer.config.flags import Options
 from trainer.config.run import Config
 from trainer.data.batches import Examples
 from trainer.data.classes import balancing_repeats, members
 from trainer.data.entries import content_id
-from trainer.data.image_list import ImageList
+from trainer.data.image_list import ImageList, write_list
 from trainer.data.image_set import ImageSet
 from trainer.data.patches import Neighbours
 from trainer.data.prepare import prepare
@@ -22,6 +23,17 @@ from trainer.data.selection import Part, Selection, fingerprint_of, select
 from trainer.errors import UserError
 from trainer.evaluation.class_risk import ClassRisk
 from trainer.ranks import Ranks
+from trainer.run.conditions import (
+    Conditions,
+    cells_file,
+    cells_of,
+    pairs_file,
+    read_cells,
+    report_edits,
+    require_columns,
+    write_cells,
+)
+from trainer.run.pairs import pair_origin, paired_rows, pairing_of
 from trainer.run.recall import recall
 from trainer.storage.saved_model import Pins
 
@@ -67,6 +79,45 @@ def origins(config: Config) -> dict[str, Origin]:
     return found
 
 
+def with_pairs_of(images: ImageSet, pairs: ImageSet, config: Config) -> Config:
+    found: Options = {"channels": pairs.values.shape[-1], "range": pairs.range, "dtype": pairs.number_type or "uint8"}
+    found["pairing"] = pairing_of(str(config.condition.image), images)
+    return config.updated({f"condition.{name}": value for name, value in found.items()})
+
+
+def chosen_pairs(
+    ranks: Ranks, config: Config, images: ImageSet, held_images: ImageSet, held_origin: Origin | None
+) -> list[tuple[ImageSet, np.ndarray]]:
+    """For the data and for the held-out source: the set of their pairs, and each image's row in it, or -1."""
+    config = config.updated({"condition.pairing": pairing_of(str(config.condition.image), images)})
+    origin = pair_origin(config, Origin(config.data, config.image_size, config.dataset))
+    pairs = held_pairs = prepared(ranks, origin.source, origin.size, origin.options)
+    rows = held_rows = ranks.from_main(partial(paired_rows, config, images, pairs))
+    if held_origin:
+        origin = pair_origin(with_pairs_of(images, pairs, config), held_origin)
+        is_shared = config.condition.pairing == "name"
+        held_pairs = pairs if is_shared else prepared(ranks, origin.source, origin.size, origin.options)
+        held_rows = ranks.from_main(partial(paired_rows, config, held_images, held_pairs, rows if is_shared else None))
+    return [(pairs, rows), (held_pairs, held_rows)]
+
+
+def recalled_pairs(
+    ranks: Ranks, config: Config, file: Path, pins: Pins, is_required: bool, same_set: bool
+) -> list[tuple[ImageSet | None, np.ndarray]]:
+    """The same for the two parts of a run's list, with a row for every image on it."""
+    read: list[ImageList] = []
+    ranks.each(lambda: read.append(ImageList.read(pairs_file(file))))
+    listed, sources, found = read[0], origins(config), []
+    is_apart = "held_out" in sources and config.condition.pairing != "name"
+    in_own_source, rows = listed.entries["is_held_out"] & is_apart, np.full(len(listed), -1)
+    for name, share in (("data", ~in_own_source), ("held_out", in_own_source))[: 1 + is_apart]:
+        commit = pins.get("pairs" if config.condition.pairing == "name" else name, {}).get("commit")
+        origin = replace(pair_origin(config, sources[name]), commit=commit, is_required=is_required)
+        pairs, rows[share] = recall(ranks, listed[share], origin, same_set, reports_others=False)
+        found.append((pairs, rows))
+    return [found[0], found[-1]]
+
+
 def held_out_options(origin: Origin) -> DatasetConfig:
     """The table that labels the training images need not know the held-out ones."""
     if origin.options.table or origin.options.label_column:
@@ -88,21 +139,37 @@ class RunData:
     is_balanced: bool = False
     neighbours: Neighbours | None = None
     """Of the training patches, if the images are cut."""
+    train_conditions: Conditions = field(default_factory=Conditions)
+    held_conditions: Conditions = field(default_factory=Conditions)
 
     @classmethod
     def chosen(cls, ranks: Ranks, config: Config) -> "RunData":
         """The images of a new run."""
         images = held_images = prepared(ranks, config.data, config.image_size, config.dataset)
+        require_columns(config, images)
         if origin := origins(with_values_of(images, config)).get("held_out"):
-            options = ranks.from_main(partial(held_out_options, origin))
-            held_images = prepared(ranks, origin.source, origin.size, options)
+            origin = replace(origin, options=ranks.from_main(partial(held_out_options, origin)))
+            held_images = prepared(ranks, origin.source, origin.size, origin.options)
+        pairs = chosen_pairs(ranks, config, images, held_images, origin) if config.condition.image else []
+        usable = (pairs[0][1] >= 0, pairs[1][1] >= 0) if pairs else None
         count = config.held_out if isinstance(config.held_out, int) else None
-        selection = ranks.from_main(lambda: select(images, held_images, count))
-        train = selection.train
-        fingerprint = fingerprint_of(images.ids[train.rows], train.labels)
-        is_cut = config.dataset.fit == "patches"
-        neighbours = Neighbours.of(images.names(train.rows), train.rows, config.image_size) if is_cut else None
-        return cls(images, held_images, selection, fingerprint, config.dataset.balance, neighbours)
+        selection = ranks.from_main(lambda: select(images, held_images, count, usable))
+        train, parts = selection.train, [selection.train.rows, selection.held_out.rows]
+        told = [
+            Conditions(cells_of(config, each, rows)) for each, rows in zip((images, held_images), parts, strict=True)
+        ]
+        for place, (each, rows) in enumerate(pairs):
+            told[place] = replace(told[place], pairs=each, pair_rows=rows[parts[place]])
+        data = cls(
+            images,
+            held_images,
+            selection,
+            fingerprint_of(images.ids[train.rows], train.labels),
+            config.dataset.balance,
+            None,
+            *told,
+        )
+        return data.with_neighbours([*images.names(train.rows)]) if config.dataset.fit == "patches" else data
 
     @classmethod
     def recalled(
@@ -118,23 +185,47 @@ class RunData:
         read: list[ImageList] = []
         ranks.each(lambda: read.append(ImageList.read(file)))  # cheaper than sending it to every rank
         listed, sources = read[0], origins(config)
+        cells = read_cells(config, cells_file(file), len(listed))
         ids, labels, is_held_out = (listed.entries[name] for name in ("id", "label", "is_held_out"))
         in_own_source = is_held_out & ("held_out" in sources)
-        sets, rows = {}, np.full(len(listed), -1)
+        sets, rows, was_whole = {}, np.full(len(listed), -1), not config.condition.image
         for name, origin in sources.items():
             origin = replace(origin, commit=pins.get(name, {}).get("commit"), is_required=name in required)
             share = in_own_source if name == "held_out" else ~in_own_source
-            sets[name], rows[share] = recall(ranks, listed[share], origin, same_set)
+            sets[name], rows[share] = recall(ranks, listed[share], origin, same_set, was_whole)
         if (images := sets["data"]) is None:
             raise UserError(f"{file}, the list of the run's images, is empty")
-        parts = (Part(rows[use], labels[use]) for use in (~is_held_out & (rows >= 0), is_held_out & (rows >= 0)))
+        pairs = (
+            recalled_pairs(ranks, config, file, pins, "pairs" in required, same_set) if config.condition.image else []
+        )
+        is_there = (rows >= 0) & (pairs[0][1] >= 0 if pairs else True)
+        uses = [~is_held_out & is_there, is_held_out & is_there]
+        selection = Selection(listed.classes, *(Part(rows[use], labels[use]) for use in uses))
+        told = [Conditions({name: column[use] for name, column in cells.items()}) for use in uses]
+        for place, (each, pair_rows) in enumerate(pairs):
+            told[place] = replace(told[place], pairs=each, pair_rows=pair_rows[uses[place]])
+        ranks.from_main(partial(report_edits, config, told[0].cells, images, selection.train.rows))
         fingerprint = fingerprint_of(ids[~is_held_out], labels[~is_held_out])
-        selection = Selection(listed.classes, *parts)
-        neighbours = None
-        if config.dataset.fit == "patches":  # by the list's names, since a patch may have been found by its pixels
-            names = listed[~is_held_out & (rows >= 0)].names()
-            neighbours = Neighbours.of(names, selection.train.rows, config.image_size)
-        return cls(images, sets.get("held_out") or images, selection, fingerprint, config.dataset.balance, neighbours)
+        data = cls(images, sets.get("held_out") or images, selection, fingerprint, config.dataset.balance, None, *told)
+        # By the list's names, since a patch may have been found by its pixels.
+        return data.with_neighbours(listed[uses[0]].names()) if config.dataset.fit == "patches" else data
+
+    def with_neighbours(self, names: list[str]) -> "RunData":
+        """`names` are those of the training patches."""
+        size, told = self.images.values.shape[1:3], self.train_conditions
+        if told.pairs is not None:
+            told = replace(told, pair_neighbours=Neighbours.of(names, told.pair_rows, size))
+        return replace(self, neighbours=Neighbours.of(names, self.selection.train.rows, size), train_conditions=told)
+
+    def write_lists(self, file: Path) -> None:
+        """All that `recalled` reads."""
+        write_list(file, self.selection, self.images, self.held_images)
+        train, held = self.train_conditions, self.held_conditions
+        if train.cells:
+            write_cells(cells_file(file), [train.cells, held.cells])
+        if train.pairs is not None and held.pairs is not None:
+            parts = (Part(each.pair_rows, np.full(len(each.pair_rows), -1)) for each in (train, held))
+            write_list(pairs_file(file), Selection((), *parts), train.pairs, held.pairs)
 
     @cached_property
     def held_out_fingerprint(self) -> str:
@@ -147,7 +238,7 @@ class RunData:
     @cached_property
     def listed_train(self) -> Examples:
         """Each training file once."""
-        return replace(self.selection.train.of(self.images), neighbours=self.neighbours)
+        return self.train_conditions.added_to(replace(self.selection.train.of(self.images), neighbours=self.neighbours))
 
     @cached_property
     def showings(self) -> np.ndarray:
@@ -167,12 +258,18 @@ class RunData:
 
     @cached_property
     def held_out(self) -> Examples:
-        return self.selection.held_out.of(self.held_images)
+        return self.held_conditions.added_to(self.selection.held_out.of(self.held_images))
 
     @cached_property
     def distinct_train(self) -> Examples:
         _, first = np.unique(self.images.looks[self.listed_train.rows], return_index=True)
         return self.listed_train.subset(first)
+
+    def cases(self, config: Config) -> Examples | None:
+        """Whose conditions samples get while the model is measured. Given a training image, it would only recall it."""
+        if config.condition.takes_image:
+            return self.held_out if len(self.held_out) else self.listed_train
+        return self.distinct_train if config.condition.cell_columns else None
 
     @cached_property
     def class_counts(self) -> dict[str, int]:

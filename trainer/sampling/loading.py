@@ -12,13 +12,17 @@ from trainer import hardware
 from trainer.config.model import DiffusionConfig
 from trainer.config.run import Config
 from trainer.diffusion.denoiser import Denoiser
+from trainer.diffusion.linear_estimate import LinearEstimate
 from trainer.diffusion.processes import DDPM, EDM, Process, RectifiedFlow, cosine_betas, linear_betas
 from trainer.diffusion.wiener import Wiener
 from trainer.errors import UserError
 from trainer.extras import import_diffusers
 from trainer.models.codecs import Autoencoder, Codec
 from trainer.models.registry import Constructor, NetworkType
-from trainer.sampling.pipeline import Pipeline, condition_names
+from trainer.sampling.conditions import condition_names, image_channels
+from trainer.sampling.pipeline import Pipeline
+from trainer.sampling.steering import ATTRIBUTE_ROWS, Steering
+from trainer.sampling.text_encoder import TextEncoder
 from trainer.storage.autoencoder import find_autoencoder
 from trainer.storage.diffusers_format import read_autoencoder
 from trainer.storage.opening import announce, open_model
@@ -57,17 +61,23 @@ def build_codec(source: str | None, pin: Pin, device: torch.device) -> Codec:
 
 def build_denoiser(config: Config, kind: NetworkType, codec: Codec, classes: tuple[str, ...]) -> Denoiser:
     shape = codec.shape(config.channels, config.image_size)
-    process = build_process(config.diffusion, shape)
+    process, options = build_process(config.diffusion, shape), config.condition
+    given = image_channels(config, shape[0])
     ends = {
-        "inputs": process.views * shape[0],
+        "inputs": process.views * shape[0] + given,
         "outputs": shape[0],
         "conditions": len(condition_names(config, classes)),
     }
-    network = kind.build(ends, config.model.sizes() | {"dropout": config.model.dropout_at(1)}, config.model.options)
+    shared = config.model.sizes() | {"dropout": config.model.dropout_at(1), "token_width": options.token_width}
+    network = kind.build(ends, shared, config.model.options)
     for parameter in network.parameters():
         if parameter.ndim == 4:
             parameter.data = parameter.data.to(memory_format=torch.channels_last)
-    return Denoiser(network, process, hardware.DTYPES[config.precision])
+    linear = LinearEstimate(given, shape) if given else None
+    denoiser = Denoiser(network, process, hardware.DTYPES[config.precision], linear, options.inpaint)
+    if options.columns:
+        denoiser.register_buffer("attribute_rows", torch.zeros(ATTRIBUTE_ROWS, 1 + len(options.attributes)))
+    return denoiser
 
 
 def leave_fp16_on_overflow(denoiser: Denoiser, inputs: Any, keywords: Any, estimate: Tensor) -> Tensor:
@@ -100,7 +110,9 @@ def build_pipeline(
 
     guide = loaded(deepcopy(untrained), model.guide) if model.guide else None
     config = config if guide else config.updated({"sampling.autoguidance": 1})
-    return Pipeline(loaded(untrained, model.weights), codec, config, model.classes, guide, origin=model.origin)
+    encoder = TextEncoder(source, model.pins.get("encoder", {}), device) if (source := model.encoder) else None
+    denoiser = loaded(untrained, model.weights)
+    return Pipeline(denoiser, codec, config, model.classes, guide, origin=model.origin, steering=Steering(encoder))
 
 
 def load(

@@ -2,32 +2,32 @@
 
 import io
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
 from trainer.config.flags import validate
 from trainer.config.model import SamplingConfig
 from trainer.config.run import Config
-from trainer.data.augmentation import AUGMENTATIONS
 from trainer.data.batches import to_pixels
 from trainer.data.pictures import grid, to_pil
 from trainer.data.ranges import in_own_units
 from trainer.data.sheets import class_sheet
+from trainer.diffusion.condition import Condition
 from trainer.diffusion.denoiser import Denoiser
 from trainer.diffusion.guidance import guided_estimate, guided_levels
-from trainer.diffusion.samplers import SAMPLERS, levels_visited
+from trainer.diffusion.samplers import SAMPLERS, Denoise, levels_visited
 from trainer.errors import NonFiniteSamplesError, UserError
 from trainer.models.codecs import Codec
 from trainer.sampling.noise import sampling_noise
+from trainer.sampling.steering import Prompts, Steering
 from trainer.text import composed, listed, near_matches
 
 CLASSES_LISTED = 10
@@ -89,18 +89,6 @@ def class_indices(names: Sequence[str], classes: Sequence[str], owner: str = "th
     return [places[composed(name)] for name in names]
 
 
-def condition_names(config: Config, classes: Sequence[str]) -> list[str | int]:
-    """What each entry of the network's condition stands for: a class, or an augmentation."""
-    return [*classes, *range(AUGMENTATIONS if config.diffusion.augment else 0)]
-
-
-def condition_of(config: Config, classes: Sequence[str], labels: Tensor, augmentation: Tensor | None = None) -> Tensor:
-    one_hot = (labels[:, None] == torch.arange(len(classes), device=labels.device)).float()
-    if not config.diffusion.augment:
-        return one_hot
-    return F.pad(one_hot, (0, AUGMENTATIONS)) if augmentation is None else torch.cat([one_hot, augmentation], dim=1)
-
-
 @dataclass
 class Pipeline:
     denoiser: Denoiser
@@ -113,6 +101,7 @@ class Pipeline:
     """The labels that samples take in turn when none is asked for; by default each class once."""
     origin: str | None = None
     """The checkpoint or export that it was loaded from."""
+    steering: Steering = field(default_factory=Steering)
 
     @property
     def device(self) -> torch.device:
@@ -139,11 +128,16 @@ class Pipeline:
 
         A model with classes draws each in turn, unless `label` names one, or is a list to take in turn.
         `noise` is (count, *model.shape), standard normal, and replaces the starting noise of `seed`.
+        `prompt` is a text, or a list to take in turn. `attributes` fixes some columns, and the rest are drawn.
         `sampler`, `steps`, `sigma_min`, `guidance` and `autoguidance` override the model's own settings.
         The images are 8-bit pictures. Of data that kept its depth, `pixels` gives the values.
         """
         if count is None:
-            count = len(noise) if noise is not None else len(listed_labels(label))
+            count = (
+                len(noise)
+                if noise is not None
+                else max(len(listed_labels(each)) for each in (label, sampling.get("prompt")))
+            )
         samples = Samples(map(to_pil, self.levels(range(count), seed, label, noise=noise, **sampling)))
         samples.labels = [self.classes[index] if index >= 0 else None for index in self.labels_of(range(count), label)]
         return samples
@@ -177,14 +171,36 @@ class Pipeline:
 
     @torch.no_grad()
     def states(
-        self, indices: Sequence[int], seed: int, label: Labels = None, noise: Tensor | None = None, **sampling: Any
+        self,
+        indices: Sequence[int],
+        seed: int,
+        label: Labels = None,
+        noise: Tensor | None = None,
+        prompt: Prompts = None,
+        attributes: Mapping[str, object] | None = None,
+        **sampling: Any,
     ) -> Iterator[Tensor]:
         """One batch at the start and after every denoising step, scaled to about the range of clean data."""
         settings = self.settings(sampling)
         fresh_noise = partial(next, sampling_noise(seed, indices, self.shape, self.device))
-        labels = torch.tensor(self.labels_of(indices, label), device=self.device)
-        condition = condition_of(self.config, self.classes, labels)
-        guidance = settings.guidance if self.classes and self.config.diffusion.label_dropout else 1
+        condition = self.steering.condition(self, indices, seed, label, prompt, attributes)
+        denoise = self.guided(condition, settings, self.steering.tells_anything(self, prompt))
+        sigmas = self.sigmas(settings)
+        start = fresh_noise() if noise is None else torch.as_tensor(noise).to(self.device, torch.float32)
+        x = self.denoiser.pure_noise(start, sigmas[0], condition)
+        for state, sigma in zip(
+            chain([x], SAMPLERS[settings.sampler](denoise, x, sigmas, fresh_noise)), sigmas, strict=True
+        ):
+            yield state / (1 + sigma**2) ** 0.5
+
+    def sigmas(self, settings: SamplingConfig) -> list[float]:
+        """The falling noise levels that the sampler visits, then 0."""
+        sigmas = self.denoiser.process.sampling_sigmas(settings.steps, settings.sigma_min)
+        return levels_visited(settings.sampler, sigmas)
+
+    def guided(self, condition: Condition, settings: SamplingConfig, is_told: bool) -> Denoise:
+        """The estimate that a sampler follows. Classifier-free guidance needs a condition that `is_told` something."""
+        guidance = settings.guidance if is_told and self.config.diffusion.label_dropout else 1
         lowest, highest = guided_levels(self.denoiser.process, self.device)
 
         def denoise(x: Tensor, sigma: float) -> Tensor:
@@ -192,14 +208,7 @@ class Pipeline:
             estimate = guided_estimate(self.denoiser, x, sigma, condition, guidance, guide, settings.autoguidance)
             return self.codec.limit(estimate.nan_to_num(torch.nan, torch.nan, torch.nan))  # a clamp would hide ±inf
 
-        sigmas = self.denoiser.process.sampling_sigmas(settings.steps, settings.sigma_min)
-        sigmas = levels_visited(settings.sampler, sigmas)
-        start = fresh_noise() if noise is None else torch.as_tensor(noise).to(self.device, torch.float32)
-        x = self.denoiser.process.pure_noise(start, start.new_tensor(sigmas[0]))
-        for state, sigma in zip(
-            chain([x], SAMPLERS[settings.sampler](denoise, x, sigmas, fresh_noise)), sigmas, strict=True
-        ):
-            yield state / (1 + sigma**2) ** 0.5
+        return denoise
 
     @torch.no_grad()
     def decoded(self, state: Tensor) -> np.ndarray:

@@ -72,7 +72,10 @@ def write_shared(
         write_pipeline(model, folder)
     else:
         write_export(model, folder)
-    if model.run and model.run.preview(model.step).exists() and not (folder / SAMPLES).exists():
+    has_samples = (
+        folder / SAMPLES
+    ).exists() or model.config.condition.takes_image  # whose previews are the user's images
+    if model.run and model.run.preview(model.step).exists() and not has_samples:
         shutil.copyfile(model.run.preview(model.step), folder / SAMPLES)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("trainer.sampling", "."), finalize=as_text, trim_blocks=True

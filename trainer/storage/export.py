@@ -10,7 +10,7 @@ from trainer.config.model import SamplingConfig
 from trainer.config.run import Config
 from trainer.errors import UserError
 from trainer.files import write_json
-from trainer.storage import FORMAT, check_format
+from trainer.storage import FORMAT, check_format, text_encoder
 from trainer.storage.autoencoder import find_autoencoder, settings_of, weight_files
 from trainer.storage.checkpoint import file_hash, read_tensors, write_tensors
 from trainer.storage.saved_model import SavedModel
@@ -33,6 +33,12 @@ def write_export(model: SavedModel, folder: Path) -> None:
                 for file in weight_files(place):
                     shutil.copyfile(file, folder / AUTOENCODER / file.name)
                 write_json(folder / AUTOENCODER / CONFIG, settings_of(place))
+    if source := model.encoder:
+        config = config.updated({"condition.encoder": source})
+        if "commit" not in pins["encoder"] or Path(source).is_dir():
+            text_encoder.copy_encoder(
+                text_encoder.find_encoder(source, pins["encoder"])[0], folder / text_encoder.FOLDER
+            )
     write_tensors(folder / WEIGHTS, model.weights | {GUIDE + name: each for name, each in model.guide.items()})
     content = {"format": FORMAT, "step": model.step, "classes": model.classes, "config": config.shareable()}
     content["class_counts"] = model.class_counts
@@ -51,6 +57,8 @@ def read_export(folder: Path, origin: str) -> SavedModel:
             raise UserError(f"{folder / WEIGHTS} is truncated or corrupt: it does not match its hash")
         if (folder / AUTOENCODER).is_dir():
             config = config.updated({"model.autoencoder": str((folder / AUTOENCODER).absolute())})
+        if (folder / text_encoder.FOLDER).is_dir():
+            config = config.updated({"condition.encoder": str((folder / text_encoder.FOLDER).absolute())})
         classes, weights = tuple(content["classes"]), read_tensors(folder / WEIGHTS)
         guide = {name.removeprefix(GUIDE): weights.pop(name) for name in list(weights) if name.startswith(GUIDE)}
         pins, scheduler = content.get("pins", {}), content.get("scheduler", {})

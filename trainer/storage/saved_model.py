@@ -25,7 +25,7 @@ class Pin(TypedDict, total=False):
 
 
 Pins = dict[str, Pin]
-"""By input: `data`, `held_out`, `autoencoder` and `init`."""
+"""By input: `data`, `held_out`, `pairs`, `autoencoder`, `encoder` and `init`."""
 
 
 def at_commit(commit: str | None) -> Pin:
@@ -56,3 +56,9 @@ class SavedModel:
         """Where it is now. A run's config is newer than its checkpoints', and the pin guards against a wrong place."""
         latest = self.run.read_config() if self.run and "autoencoder" in self.pins else None
         return (latest and latest.model.autoencoder) or self.config.model.autoencoder
+
+    @property
+    def encoder(self) -> str | None:
+        """The same for its text encoder."""
+        latest = self.run.read_config() if self.run and "encoder" in self.pins else None
+        return (latest or self.config).condition.encoder if self.config.condition.text else None

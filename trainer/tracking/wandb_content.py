@@ -43,10 +43,14 @@ def titled(row: Row, config: Config) -> Row:
 
 def pictures_of(row: Row, rows: list[Row], folder: RunFolder, config: Config) -> dict[str, Path]:
     """The files that belong to one of the rows. They need not exist."""
+    if not config.shares_previews:
+        return {}
     pictures = {"grid": folder.preview(row["step"])}
     if row["step"] == config.steps:
         pictures |= {name: folder.picture(name) for name in ("final", "trajectory")}
         pictures["animation"] = folder.animation
+        if config.wandb.upload_data:
+            pictures["described"] = folder.picture("described")
     # Each check replaces the picture of the neighbours, so it belongs to the latest alone.
     measured = (each for each in reversed(rows) if "copy_rate" in each or "train_error" in each)
     if config.wandb.upload_data and row is next(measured, None):

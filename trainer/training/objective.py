@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
+from trainer.diffusion.condition import Condition
 from trainer.diffusion.denoiser import Denoiser, per_image
 
 
@@ -16,8 +17,8 @@ class Batch(NamedTuple):
     """Standard normal, in the same shape."""
     quantile: Tensor
     """(B,), uniform in (0, 1): which noise level each example gets."""
-    condition: Tensor
-    """(B, K): what the network is told of the class and the augmentation. All zero for neither."""
+    condition: Condition
+    """(B, K): the class, the attributes and the augmentation. With an image or text, (vector, image, tokens)."""
     columns: dict[str, Tensor]
     """The examples as they are stored: `image`, `index`, and `label`, which is -1 where there is none."""
     step: int = 0

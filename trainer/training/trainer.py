@@ -58,10 +58,9 @@ class Trainer:
         device, size = accelerator.device, plan.batch // ranks.count
         share = slice(ranks.index * size, (ranks.index + 1) * size)
         self.compiler, self.graphs = Compiler(compiles), CudaGraphs(replays)
-        self.stream = Stream(
-            examples, plan.batch, device, share, plan.seed, plan.dataset.flip, plan.diffusion.label_dropout
-        )
         self.passes = Passes(examples, plan, classes, share, passes, device, self.compiler, self.graphs)
+        flip, hiding = plan.dataset.flip, plan.diffusion.label_dropout
+        self.stream = Stream(examples, plan.batch, device, share, plan.seed, flip, hiding, self.passes.uniforms)
         self.learner = Learner(denoiser, objective, plan, accelerator, self.compiler, self.graphs)
         guide = self.learner.snapshots.guide if self.learner.snapshots else None
         self.model = Pipeline(self.learner.average.ema_model, codec, plan, classes, guide)

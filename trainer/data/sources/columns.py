@@ -18,6 +18,10 @@ LABEL_FLAG = "--dataset.label-column"
 IMAGE_FLAG = "--dataset.image-column"
 
 
+class SeveralColumnsError(UserError):
+    columns: Sequence[str]
+
+
 def plain(column: str) -> str:
     """`File Name`, `file_name` and `filename` are one name."""
     return re.sub(r"[\W_]", "", column.casefold())
@@ -36,7 +40,9 @@ def choose_column(
         if not candidates:
             raise UserError(f"{table} has no column {wanted!r}. Give {flag} one of: {listed(columns)}")
     if len(candidates) > 1:
-        raise UserError(f"{table} has several columns that fit. Give {flag} one of: {listed(candidates)}")
+        error = SeveralColumnsError(f"{table} has several columns that fit. Give {flag} one of: {listed(candidates)}")
+        error.columns = candidates
+        raise error
     return candidates[0] if candidates else None
 
 

@@ -14,11 +14,13 @@ from trainer.hardware import memory_advice
 from trainer.planning.sizing import Workload
 from trainer.storage.run_folder import Row, RunFolder
 from trainer.training.callback import Callback
-from trainer.training.callbacks.timing import is_evaluated
+from trainer.training.callbacks.copy_check import FIRST_STRENGTH
+from trainer.training.callbacks.timing import is_checked, is_evaluated
 from trainer.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 RAW = "held_out_error_raw"  # of the weights that are not averaged
+OVERFIT_GAP = 1.1
 
 
 def as_unlabelled(train: Examples, held_out: Examples) -> Examples:
@@ -73,3 +75,20 @@ class Evaluate(Callback):
             logger.warning("No evaluation at step %d: the model's output is not finite.", trainer.step)
             return {}
         return row | {"basis": self.basis(trainer)}
+
+
+class Overfitting(Evaluate):
+    """A model that is given an image is meant to come near a real one, so its errors steer it instead of its copies."""
+
+    has_state = True  # the regularisation that it sets, which a checkpoint has from before
+
+    def run(self, trainer: Trainer) -> Row:
+        row = super().run(trainer)
+        may_rise = trainer.plan.is_steered and trainer.regularization < 1 and not trainer.is_finished
+        # With no image held out nothing can be told, and so few images are soon memorised.
+        has_gap = row and row.get("held_out_error", math.inf) > OVERFIT_GAP * row["train_error"]
+        if may_rise and has_gap and is_checked(trainer, self.workload):
+            trainer.regularize(min(1.0, max(FIRST_STRENGTH, 2 * trainer.regularization)))
+            message = "Step %d: the model may be overfitting, so regularisation rises to %.0f%%."
+            logger.info(message, trainer.step, 100 * trainer.regularization)
+        return row

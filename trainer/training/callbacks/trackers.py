@@ -68,7 +68,8 @@ class Tracker(Callback):
     def log(self, trainer: Trainer, row: Row) -> None:
         figures, step = titled(row, trainer.plan), row["step"]
         self.tracker.log({name: value for name, value in figures.items() if name != "step"}, step=step)
-        if not (preview := self.folder.preview(step)).exists():
+        is_kept_here = self.name == "tensorboard" or trainer.plan.shares_previews
+        if not (is_kept_here and (preview := self.folder.preview(step)).exists()):
             return
         if self.name == "tensorboard":
             with Image.open(preview) as picture:

@@ -1,0 +1,75 @@
+"""Which image of one source goes with which of another, by their names."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from trainer.data.formats import SUFFIX
+from trainer.text import composed
+
+MOST_DEPTH = 4
+Name = tuple[str, ...]
+"""The folders, and then the file's name without its extension."""
+
+
+def parsed(name: str) -> Name:
+    return tuple(SUFFIX.sub("", composed(name).replace("\\", "/").removeprefix("./")).split("/"))
+
+
+def without_common_words(names: Sequence[Name]) -> list[Name]:
+    """`cell_7_mask` and `img_7` are both `7`, if all names of their source have the other words."""
+    words = [re.findall(r"\d+|[^\W\d_]+", name[-1]) for name in names]
+    common = {word for word in set(words[0]).intersection(*words) if not word.isdecimal()}
+    kept = (" ".join(word for word in own if word not in common) for own in words)
+    return [(*name[:-1], stem) for name, stem in zip(names, kept, strict=True)]
+
+
+def unique_matches(ours: Sequence[Name], theirs: Sequence[Name], key: Callable[[Name], Hashable]) -> np.ndarray:
+    our_keys, their_keys = [*map(key, ours)], [*map(key, theirs)]
+    our_counts, their_counts = Counter(our_keys), Counter(their_keys)
+    places = {each: place for place, each in enumerate(their_keys) if their_counts[each] == our_counts[each] == 1}
+    return np.array([places.get(each, -1) for each in our_keys], np.int64)
+
+
+def ending(depth: int, name: Name) -> Name:
+    return name[-depth:]
+
+
+def matched(ours: Sequence[str], theirs: Sequence[str]) -> np.ndarray:
+    """For each of `ours`, its place among `theirs`, or -1. All go by one rule: the strictest that pairs most."""
+    best = np.full(len(ours), -1)
+    if not (ours and theirs):
+        return best
+
+    def attempts() -> Iterator[np.ndarray]:
+        for tidied in (list, without_common_words):
+            names = [tidied([*map(parsed, each)]) for each in (ours, theirs)]
+            for depth in (0, *range(MOST_DEPTH, 0, -1)):
+                yield unique_matches(names[0], names[1], partial(ending, depth))
+
+    for found in attempts():
+        best = found if (found >= 0).sum() > (best >= 0).sum() else best
+        if (best >= 0).all():
+            break
+    return best
+
+
+def matched_patches(ours: Sequence[str], theirs: Sequence[str]) -> np.ndarray:
+    """The same for patches. Images of different sizes are no pair, since their patches would not line up."""
+    our_images, their_images = patches_by_image(ours), patches_by_image(theirs)
+    found, others = np.full(len(ours), -1), [*their_images.values()]
+    for own, place in zip(our_images.values(), matched([*our_images], [*their_images]).tolist(), strict=True):
+        if place >= 0 and own.keys() == others[place].keys():
+            found[[*own.values()]] = [others[place][corner] for corner in own]
+    return found
+
+
+def patches_by_image(names: Sequence[str]) -> dict[str, dict[str, int]]:
+    images: dict[str, dict[str, int]] = defaultdict(dict)
+    for place, name in enumerate(names):
+        image, _, corner = name.rpartition("/")
+        images[image][corner] = place
+    return images
