@@ -65,7 +65,9 @@ def run(arguments: argparse.Namespace) -> None:
     runs = [model.run for model in models.values() if model.run and os.access(model.run.samples, os.W_OK)]
     picture = arguments.grid or (runs[0].picture("comparison") if runs else Path("comparison.png"))
     inputs = chain(
-        *map(model_inputs, models, models.values()), data_files(arguments.data), model_files(arguments.weights)
+        *map(model_inputs, models, models.values()),
+        data_files(arguments.data, arguments.pairs),
+        model_files(arguments.weights),
     )
     ranks.from_main(lambda: check_outputs([picture], inputs, arguments.overwrite or bool(runs and not arguments.grid)))
     network = FEATURE_NETWORKS[arguments.features](arguments.weights, entries[0].model.config.image_size, device)

@@ -11,6 +11,7 @@ from trainer.cli.outputs import check_outputs, data_files, model_files, model_in
 from trainer.cli.scoring import add_scoring_arguments, joined_device, request_of
 from trainer.config.flags import given_flags, read_flags
 from trainer.config.model import SamplingConfig
+from trainer.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     from trainer.evaluation.features import FEATURE_NETWORKS
     from trainer.evaluation.tables import evaluation_table
     from trainer.ranks import Ranks, disband
-    from trainer.run.candidates import folder_candidates, model_candidates, real_images
+    from trainer.run.candidates import folder_candidates, model_candidates, real_images, with_cases
     from trainer.run.evaluation import evaluate, read_moments
     from trainer.storage.opening import holds_images
 
@@ -41,6 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     if model:
         pipeline, sampling = pipeline_of(model, arguments, device), given_flags(arguments, SamplingConfig)
         real = real_images(ranks, model, request)
+        pipeline = with_cases(ranks, pipeline, real[0], request)
         candidates = model_candidates(model, pipeline, real, request, arguments.seed, sampling)
         if model.run and real[1] and not arguments.neighbours and os.access(model.run.samples, os.W_OK):
             own_picture = model.run.picture(f"neighbours_{model.step:08d}")
@@ -49,9 +51,15 @@ def run(arguments: argparse.Namespace) -> None:
 
     def check(files: list[Path | None], overwrite: bool) -> None:
         source = model_inputs(arguments.source, model) if model else data_files(arguments.source)
-        others = data_files(arguments.data), model_files(arguments.weights), filter(None, [arguments.statistics])
+        others = (
+            data_files(arguments.data, arguments.pairs),
+            model_files(arguments.weights),
+            filter(None, [arguments.statistics]),
+        )
         check_outputs(filter(None, files), chain(source, *others), overwrite)
 
+    if model and model.config.condition.takes_image and (arguments.neighbours or arguments.list):
+        raise UserError("copies are not sought for a model that takes an image, so --neighbours and --list have none")
     ranks.from_main(lambda: check([arguments.neighbours, arguments.list], arguments.overwrite))
     ranks.from_main(lambda: check([own_picture], overwrite=True))  # the run's picture of this step is redrawn
     # Loaded first, so that a failed download wastes no sampling.

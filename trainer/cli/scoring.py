@@ -21,6 +21,7 @@ def count_or_all(text: str) -> int | Literal["all"]:
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", metavar="SOURCE", help="The real images; by default the run's own.")
+    add("--condition.image", dest="pairs", metavar="SOURCE", help="For a paired model: the inputs that go with --data.")
     add("--count", type=positive, help="Images to score; by default half as many as there are real ones.")
     add("--reference", type=count_or_all, metavar="N|all", help="Real images to score against; by default --count.")
     add(
@@ -49,6 +50,7 @@ def request_of(arguments: argparse.Namespace, is_scored: bool = True) -> "Reques
         arguments.all_classes,
         arguments.per_class,
         is_scored,
+        arguments.pairs,
     )
 
 

@@ -13,6 +13,7 @@ from trainer.config.run import Config
 from trainer.launcher import launcher
 from trainer.run.request import is_trial, requested_folder, settled_config
 from trainer.storage.run_folder import RunFolder
+from trainer.text import printable
 
 logger = logging.getLogger(__name__)
 
@@ -43,11 +44,27 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def show_results(folder: RunFolder) -> None:
-    for title, path in (("Samples", folder.picture("final")), ("Report", folder.report_file)):
+    for title, path in (
+        ("Samples", folder.picture("final")),
+        ("Steered", folder.picture("described")),
+        ("Report", folder.report_file),
+    ):
         if path.exists():
             logger.info("%-10s %s", title, path)
     quoted = shlex.quote(str(folder.path))
     as_values = " --format tiff" if (config := folder.read_config()) and config.dataset.range else ""
-    logger.info("%-10s imago sample %s --count 16 --out samples%s", "Next", quoted, as_values)
+    logger.info("%-10s imago sample %s %s --out samples%s", "Next", quoted, what_to_give(config or Config()), as_values)
     logger.info("%-10s imago evaluate %s", "", quoted)
     logger.info("%-10s imago export %s --out model", "", quoted)
+
+
+def what_to_give(config: Config) -> str:
+    options = config.condition
+    flags = ["--input FILE" if options.takes_image else "--count 16"]
+    if options.inpaint:
+        flags.append("--mask FILE")
+    if options.text:
+        flags.append("--prompt TEXT")
+    if options.columns:
+        flags.append(f"--set {shlex.quote(printable(options.columns[0]))}=VALUE")
+    return " ".join(flags)

@@ -50,7 +50,7 @@ def input_levels(model: Pipeline, indices: np.ndarray, is_smooth: bool) -> np.nd
     cases = model.steering.cases
     assert cases
     config, factor = model.config, model.config.condition.upscale
-    columns = fixed_columns(config, cases, indices, torch.device("cpu"))
+    columns = fixed_columns(config, cases, indices % len(cases), torch.device("cpu"))
     pixels, masks = inputs_of(config, model.codec.stride, cases, columns)
     if factor:
         pixels = enlarged(pixels, factor) if is_smooth else F.interpolate(pixels, scale_factor=factor)

@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
+from trainer.data.batches import Examples
 from trainer.data.cache import cache_file, caching
 from trainer.data.image_set import ImageSet
 from trainer.evaluation.copies import MOST_IMAGES_IN_MEMORY, Copies, CopySearch
 from trainer.evaluation.features import FeatureNetwork
+from trainer.evaluation.fidelity import scores
 from trainer.evaluation.scoring import Features
 from trainer.ranks import Ranks
 from trainer.storage.checkpoint import read_tensors, write_tensors
@@ -34,6 +36,7 @@ class Measured:
     copies: list[Copies] = field(default_factory=list)
     """Without their pixels."""
     likeliest: list[Copies] = field(default_factory=list)
+    fidelity: list[np.ndarray] = field(default_factory=list)
 
 
 def measure(
@@ -45,18 +48,24 @@ def measure(
     search: CopySearch | None,
     size: int,
     is_embedded: np.ndarray | None = None,
+    truths: Examples | None = None,
 ) -> Measured:
-    """`labels` and `is_embedded` have an entry for each of `indices`. By default all get their features."""
+    """`labels` and `is_embedded` have an entry for each of `indices`. By default all get their features.
 
-    def work(chunk: Sequence[int]) -> tuple[Tensor | None, list[Copies]]:
+    The images are compared with the `truths`, which they take in turn.
+    """
+
+    def work(chunk: Sequence[int]) -> tuple[Tensor | None, list[Copies], list[np.ndarray]]:
         pixels = draw(indices[chunk])
         embedded = pixels if is_embedded is None else pixels[is_embedded[chunk]]
         features = network.features(embedded) if network and len(embedded) else None
         found = search.find(pixels, labels[chunk]) if search else None
-        return features, [found.without_pixels(), found.likeliest()] if found else []
+        fidelity = [scores(pixels, truths.gather(indices[chunk] % len(truths)).numpy())] if truths else []
+        return features, [found.without_pixels(), found.likeliest()] if found else [], fidelity
 
     measured = Measured()
-    for features, found in ranks.mapped(work, len(indices), size, "Scoring"):
+    for features, found, fidelity in ranks.mapped(work, len(indices), size, "Scoring"):
+        measured.fidelity += fidelity
         if features is not None:
             measured.features.add(features)
         if found:

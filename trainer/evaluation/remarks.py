@@ -22,6 +22,10 @@ def remarks_on(result: dict[str, Any]) -> list[str]:
     copying = copying_classes(class_tallies(result))
     if copying:
         remarks.append(f"Near-copies of {result['copies_of']} were found in {described(copying)}.")
+    if result.get("has_prompts") is False:
+        remarks.append(
+            "No captions were at hand, so the samples had no prompt. A training caption brings out more copies."
+        )
     if "features" not in result:
         return remarks
     if copying or ("copies" in result and Tally.from_figures(result).is_copying):
@@ -31,6 +35,8 @@ def remarks_on(result: dict[str, Any]) -> list[str]:
             "The high precision does not mean that the samples look real: blurry or uniform ones fall amid the real "
             "images, and can outscore them. Go by KID and recall."
         )
+    if "bicubic" in result:
+        remarks.append("PSNR and SSIM favour blur, since any detail that is invented lies a little off. KID does not.")
     if result["has_given_statistics"]:
         remarks.append("The first row's FID is against --statistics; all else is against the real images.")
     return remarks

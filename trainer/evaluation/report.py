@@ -142,8 +142,8 @@ def last_step_without_copies(rows: Sequence[Row], scores: Sequence[Row]) -> floa
 
 
 def last_step_checked(folder: RunFolder) -> float:
-    """Later samples are past the safe steps, and no check of each class speaks for them."""
-    if not (config := folder.read_config()):
+    """Later samples are past the safe steps, and no check of each class speaks for them. Pairs show real images."""
+    if not (config := folder.read_config()) or config.condition.takes_image:
         return 0
     history, paths = CopyHistory.of(folder, config.sampling), published(folder.checkpoints).values()
     has_classes = any(read_json(path / MANIFEST).get("classes") for path in paths)
@@ -164,7 +164,7 @@ def write_report(folder: RunFolder, rows: Sequence[Row], shared_as: Path | None 
     previews = [row["step"] for row in rows if row["step"] <= last_shown and folder.preview(row["step"]).exists()]
     pictures = [
         *(["final", "trajectory"] if step <= last_shown else []),
-        *([] if shared_as else ["real", "neighbours"]),
+        *([] if shared_as else ["real", "neighbours", "described"]),
     ]
     measured_step, classes = class_rows(summary.get("class_counts", {}), rows, scores)
     findings, count = findings_of(rows), len(warnings_of(rows))

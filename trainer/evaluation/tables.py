@@ -5,10 +5,10 @@ from typing import Any
 
 from trainer.storage.copy_history import class_tallies
 from trainer.storage.copy_tally import CONFIDENCE_Z, Tally
-from trainer.text import aligned, listed, printable
+from trainer.text import aligned, counted, listed, printable
 
 Result = dict[str, Any]
-ROWS = {None: "samples", "at_real_count": "samples", "real": "real images"}
+ROWS = {None: "samples", "bicubic": "bicubic", "at_real_count": "samples", "real": "real images"}
 MOST_CLASSES = 40
 
 
@@ -40,6 +40,10 @@ def class_table(result: Result) -> list[str]:
     return [*aligned(rows), *more]
 
 
+def fidelity(row: Result) -> str:
+    return f"PSNR {row['psnr']:.2f} dB and SSIM {row['ssim']:.3f}"
+
+
 def evaluation_table(result: Result) -> str:
     lines = []
     if "features" in result:
@@ -48,7 +52,11 @@ def evaluation_table(result: Result) -> str:
             if row := result.get(key) if key else result:
                 rows.append([title, counts_of(row), f"{row['fd']:.1f}", *score_cells(row)])
         lines += [f"Features: {result['features']}, against {result['reference']}", *aligned(rows)]
-    if result["copy_rate"] is None:
+    if "psnr" in result:
+        pairs = counted(result["pairs"], "held-out pair" if result["is_held_out"] else "pair")
+        bicubic = f"; bicubic gives {fidelity(result['bicubic'])}" if "bicubic" in result else ""
+        lines.append(f"Against the truths of {pairs}: {fidelity(result)}{bicubic}.")
+    elif result["copy_rate"] is None:
         lines.append("Copying cannot be judged against fewer than 3 different images.")
     else:
         tally = Tally.from_figures(result)
@@ -79,6 +87,8 @@ def comparison_table(results: Sequence[Result]) -> str:
         rows.append(
             [result["name"], str(result["step"]), f"{result['fd']:.1f}", *score_cells(result), standing(result), copies]
         )
+        if "psnr" in result:
+            remarks.append(f"{result['name']} has {fidelity(result)}.")
         if result["copying_classes"] or (tally and tally.is_copying):
             where = f" in {listed([*map(repr, result['copying_classes'])], 5)}" if result["copying_classes"] else ""
             remarks.append(f"{result['name']} copies its training images{where}, which flatters its scores.")

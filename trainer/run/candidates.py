@@ -8,10 +8,11 @@ import numpy as np
 
 from trainer.config.flags import Options
 from trainer.config.precedence import new_config
-from trainer.data.classes import class_sizes, in_proportion, places_in_class
+from trainer.data.classes import class_sizes, in_proportion, places_in_class, relabelled
 from trainer.errors import UserError
 from trainer.evaluation.scoring import FEWEST_IMAGES
 from trainer.ranks import Ranks
+from trainer.run.describing import described
 from trainer.run.reference import (
     Reference,
     Request,
@@ -24,6 +25,7 @@ from trainer.run.reference import (
 )
 from trainer.run.run_data import RunData, prepared, with_values_of
 from trainer.sampling.pipeline import Pipeline, class_indices
+from trainer.sampling.steering import Steering
 from trainer.storage.copy_tally import PROVING_SAMPLES
 from trainer.storage.saved_model import SavedModel
 
@@ -47,6 +49,7 @@ class Candidates:
     """What they might be copies of."""
     batch: int = 1
     model: SavedModel | None = None
+    pipeline: Pipeline | None = None
 
 
 def class_minimum(request: Request, classes: int) -> int:
@@ -99,7 +102,30 @@ def real_images(ranks: Ranks, model: SavedModel, request: Request) -> tuple[RunD
         raise UserError(f"--{fixed[0]} is the model's own, so it cannot be chosen here")
     real = own if own and request.data is None else named_data(ranks, model.config, request)
     reference = for_model(reference_of(real, model.classes, request, is_own=request.data is None), request)
+    if model.config.condition.takes_image:
+        if request.data is None:  # samples lie near their own truths, which would flatter them
+            reference = reference.where(np.isin(reference.rows, real.selection.train.rows))
+        return real, request.data is None, reference
     return own or real, bool(own) or request.data is None, reference
+
+
+def with_cases(ranks: Ranks, pipeline: Pipeline, data: RunData, request: Request) -> Pipeline:
+    """Its samples get the conditions of real examples: inputs that it has not seen, or the captions that it has."""
+    config, encoder = pipeline.config, pipeline.steering.encoder
+    options, cells = config.condition, data.train_conditions.cells
+    if not options.takes_image and not (cells and all(map(any, cells.values()))):
+        return pipeline
+    data = described(ranks, data, config, encoder) if cells else data
+    cases = data.distinct_train if request.data or not options.takes_image else data.held_out
+    cases = replace(cases, labels=relabelled(cases.labels, data.selection.classes, pipeline.classes))
+    if options.takes_image:
+        if not request.is_scored:
+            raise UserError("this model's samples are meant to resemble real images, so their copies are not counted")
+        is_wanted = np.isin(cases.labels, class_indices(request.classes, pipeline.classes)) | (not request.classes)
+        order = shuffled(len(cases))
+        if not len(cases := cases.subset(order[is_wanted[order]])):
+            raise UserError("there are no held-out images to give this model; name some with --data")
+    return replace(pipeline, steering=Steering(encoder, cases))
 
 
 def labels_to_draw(model: SavedModel, reference: Reference, request: Request, count: int) -> np.ndarray:
@@ -137,6 +163,9 @@ def model_candidates(
     wanted = wanted[wanted >= 0]
     missing = class_minimum(request, len(wanted)) - class_sizes(labels, len(model.classes))[wanted]
     labels = np.concatenate([labels, np.repeat(wanted, missing.clip(min=0))])
+    if model.config.condition.takes_image and (cases := pipeline.steering.cases):
+        count = request.count or int(np.clip(len(cases), FEWEST_IMAGES, MOST_BY_DEFAULT))
+        labels = np.resize(cases.labels, count)
     pipeline, settings = replace(pipeline, label_cycle=labels.tolist()), pipeline.settings(sampling)
     others = "the --data images" if request.data else "the real images"
     description = {
@@ -147,10 +176,12 @@ def model_candidates(
         "is_own_sampling": settings == pipeline.config.sampling,
         "copies_of": "the training images" if is_training else others,
     }
+    if model.config.condition.text:
+        description["has_prompts"] = pipeline.steering.cases is not None
 
     def draw(indices: np.ndarray) -> np.ndarray:
         return pipeline.levels(indices.tolist(), seed, **sampling)
 
     return Candidates(
-        description, draw, str, labels, count, model.classes, reference, originals, pipeline.batch_size, model
+        description, draw, str, labels, count, model.classes, reference, originals, pipeline.batch_size, model, pipeline
     )

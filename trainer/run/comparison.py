@@ -15,7 +15,7 @@ from trainer.data.sheets import sheet
 from trainer.errors import UserError
 from trainer.evaluation.features import FeatureNetwork
 from trainer.ranks import Ranks
-from trainer.run.candidates import model_candidates, real_images
+from trainer.run.candidates import model_candidates, real_images, with_cases
 from trainer.run.evaluation import evaluate
 from trainer.run.reference import Request, named_data, training_data
 from trainer.sampling.pipeline import Pipeline
@@ -37,6 +37,8 @@ def check_comparable(entries: Sequence[Entry]) -> None:
         values = f" of the range {described(config.dataset.range)}" if config.dataset.range else ""
         return f"{format_size(config.image_size)} px in {config.channels} channels{values}"
 
+    if len({entry.model.config.condition.takes_image for entry in entries}) > 1:
+        raise UserError("a model that takes an image does not compare with one that draws from nothing")
     if other := next((entry for entry in entries if shape(entry) != shape(entries[0])), None):
         raise UserError(
             f"{entries[0].name} draws {shape(entries[0])} and {other.name} {shape(other)}, so their scores would not "
@@ -62,14 +64,19 @@ def compare(
     for entry in entries:
         model, pipeline, real = entry.model, pipeline_of(entry.model), shared
         if model is not leader:
-            own = training_data(ranks, model, request) if model.run else None
-            searched = own or (named_data(ranks, leader.config, request) if request.data else shared[0])
+            is_named = request.data and model.config.condition.takes_image  # those are the inputs, then
+            own = training_data(ranks, model, request) if model.run and not is_named else None
+            searched = own or (
+                named_data(ranks, (model if is_named else leader).config, request) if request.data else shared[0]
+            )
             real = searched, bool(own), shared[2]
+        pipeline = with_cases(ranks, pipeline, real[0], request)
         candidates = model_candidates(model, pipeline, real, request, seed, entry.sampling)
         if evaluation := evaluate(ranks, candidates, request, network, device):
             evaluation.keep_with_run()
             evaluations.append((evaluation.result, evaluation.kid))
             labels = [name for name in shown if name in model.classes] or None
+            labels = None if model.config.condition.takes_image else labels
             tiles.append(pipeline.levels(range(COLUMNS), seed, labels, **entry.sampling))
             captions += [f"{entry.name}, step {model.step}", *[""] * (COLUMNS - 1)]
     if not ranks.is_main:

@@ -1,12 +1,14 @@
 """What a run's classes and held-out images mean for its results."""
 
+from pathlib import Path
+
 import numpy as np
 
 from trainer.config.run import Config
 from trainer.data.classes import class_sizes
 from trainer.data.ranges import described
 from trainer.run.run_data import RunData
-from trainer.text import counted, listed
+from trainer.text import counted, listed, printable
 
 STRONG_IMBALANCE = 10
 CLASSES_NAMED = 12
@@ -17,6 +19,8 @@ def data_facts(data: RunData, config: Config) -> dict[str, str]:
     options, facts = config.dataset, {}
     if classes := data.selection.classes:
         facts["Classes"] = listed(classes, CLASSES_NAMED)
+    if given := condition_fact(config):
+        facts["Condition"] = given
     facts["Mirroring"] = "on; pass --dataset.flip off if left and right matter" if options.flip else "off"
     if options.range:
         mixed = "" if config.channels in (1, 3) else "; pictures spread the channels from red to blue"
@@ -29,9 +33,35 @@ def data_facts(data: RunData, config: Config) -> dict[str, str]:
     return facts
 
 
+def condition_fact(config: Config) -> str:
+    options, parts = config.condition, []
+    if options.image:
+        parts.append(f"the paired image from {Path(options.image).name}")
+    if options.upscale:
+        parts.append(f"the image at 1/{options.upscale} of its size")
+    if options.inpaint:
+        parts.append("the image with holes")
+    for name, values in options.attributes.items():
+        is_text = isinstance(values[0], str)
+        parts.append(f"{name} ({listed([*map(str, values)], 6) if is_text else f'{values[0]:g} to {values[-1]:g}'})")
+    if options.text:
+        parts.append(f"the text of {options.text}, through {Path(options.encoder or '').name}")
+    return listed(parts, between="; ")
+
+
 def data_notes(data: RunData) -> list[str]:
     """They name no file, so they can be shared."""
-    return [note for note in (imbalance(data), repetition(data), unlabelled_held_out(data)) if note]
+    return [note for note in (imbalance(data), repetition(data), unlabelled_held_out(data), *empty_cells(data)) if note]
+
+
+def empty_cells(data: RunData) -> list[str]:
+    total = counted(len(data.listed_train), "training image")
+    counts = {name: sum(not cell for cell in cells) for name, cells in data.train_conditions.cells.items()}
+    return [
+        f"{count:,} of {total} have no {printable(name)}, and train without one."
+        for name, count in counts.items()
+        if count
+    ]
 
 
 def imbalance(data: RunData) -> str | None:

@@ -6,6 +6,7 @@ import json
 import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from trainer.data.pictures import save_picture
 from trainer.errors import UserError
 from trainer.evaluation.copies import Copies, CopySearch
 from trainer.evaluation.features import FeatureNetwork
+from trainer.evaluation.fidelity import input_levels
 from trainer.evaluation.kid import Kid
 from trainer.evaluation.measuring import Measured, cached_features, chunk_size, measure
 from trainer.evaluation.remarks import remarks_on
@@ -53,7 +55,7 @@ class Evaluation:
         copies, names = self.copies, [*self.candidates.classes, ""]
         rows, is_copy, images = self.search.nearest_rows(copies), copies.is_copy, self.candidates.originals.images
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="replace") as file:
             table = csv.writer(file)
             table.writerow(["sample", "label", "nearest_file", "score", "is_copy"])
             for index in np.argsort(copies.scores, kind="stable").tolist():
@@ -106,7 +108,9 @@ def evaluate(
     asked = len(reference) if request.reference == "all" else request.reference or count
     real_count, half = min(len(reference), max(asked, FEWEST_IMAGES)), min(count, len(reference) // 2, MOST_KEPT // 2)
     searching = copy_search(candidates.originals, candidates.classes, device)
-    search = searching if searching.can_judge else None
+    model = candidates.pipeline
+    truths = model.steering.cases if model and model.config.condition.takes_image else None
+    search = searching if not truths and searching.can_judge else None
     size = chunk_size(candidates.originals.images.pixels[0].nbytes, search, candidates.batch)
 
     # A class is scored on as many of its samples and real images as it has of both, up to its minimum.
@@ -115,7 +119,11 @@ def evaluate(
     quotas = np.append(real_sizes.clip(max=class_minimum(request, int(np.count_nonzero(real_sizes)))), 0)
     quotas[quotas < FEWEST_IN_CLASS] = 0
     is_embedded = places_in_class(labels)[count:] < quotas[labels[count:]]
-    ours = measure(ranks, candidates.draw, np.arange(count), labels, network, search, size)
+    ours = measure(ranks, candidates.draw, np.arange(count), labels, network, search, size, truths=truths)
+    bicubic = None
+    if model and truths and model.config.condition.upscale:
+        enlarge = partial(input_levels, model, is_smooth=True)
+        bicubic = measure(ranks, enlarge, np.arange(count), labels, network, None, size, truths=truths)
     more = measure(
         ranks, candidates.draw, np.arange(count, len(labels)), labels[count:], network, search, size, is_embedded
     )
@@ -133,11 +141,19 @@ def evaluate(
         result |= {"features": network.name, "distance": network.distance, "reference": reference.title}
         result |= figures(ours.features, against, kid, moments) | beside_real(ours.features, real, real_count, half)
         result["has_given_statistics"] = moments is not None
+        if bicubic:
+            result["bicubic"] = figures(bicubic.features, against) | mean_fidelity(bicubic)
         samples = labelled([(ours.features, labels), (more.features, labels[count:][is_embedded])])
         by_class = class_figures(samples, labelled([(real, real_labels), (added, real_labels[is_added])]))
+    if truths:
+        result |= mean_fidelity(ours) | {"pairs": min(count, len(truths)), "is_held_out": request.data is None}
     copies, likeliest, copying = copy_figures(search, ours, more, by_class, candidates.classes)
     result |= copying | {"by_class": {candidates.classes[label]: by_class[label] for label in sorted(by_class)}}
     return Evaluation(candidates, result | {"remarks": remarks_on(result)}, kid, search, copies, likeliest)
+
+
+def mean_fidelity(measured: Measured) -> Result:
+    return dict(zip(("psnr", "ssim"), np.concatenate(measured.fidelity).mean(axis=0).tolist(), strict=True))
 
 
 def beside_real(ours: Features, real: Features, real_count: int, half: int) -> Result:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from trainer.config.flags import Options
+from trainer.config.precedence import given_options
 from trainer.config.run import Config
 from trainer.data.classes import labels_by_name, relabelled
 from trainer.data.image_set import ImageSet
@@ -41,6 +42,8 @@ class Request:
     per_class: int | None = None
     is_scored: bool = True
     """Or else only copies are counted."""
+    pairs: str | None = None
+    """The inputs that go with `data`, for a paired model."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,14 @@ def named_data(ranks: Ranks, config: Config, request: Request) -> RunData:
     options: Options = dict.fromkeys(f"dataset.{name}" for name in LOCATING) if request.data is not None else {}
     if config.dataset.channels:  # a model's, which its data has settled
         options["dataset.dtype"] = config.dataset.as_trained().dtype
-    return RunData.chosen(ranks, config.updated(options | request.dataset | {"data": request.data, "held_out": 0}))
+    if request.pairs:
+        if not config.condition.image:
+            raise UserError("--condition.image is for a model that was trained on pairs")
+        options |= given_options({"condition.image": request.pairs}, None)
+    elif config.condition.pairing == "name":
+        raise UserError("this model works on pairs, so name the inputs that go with --data as --condition.image")
+    named = config.updated(options | request.dataset | {"data": request.data, "held_out": 0})
+    return RunData.chosen(ranks, named, requires_columns=False)
 
 
 def training_data(ranks: Ranks, model: SavedModel, request: Request) -> RunData | None:

@@ -143,10 +143,11 @@ class RunData:
     held_conditions: Conditions = field(default_factory=Conditions)
 
     @classmethod
-    def chosen(cls, ranks: Ranks, config: Config) -> "RunData":
+    def chosen(cls, ranks: Ranks, config: Config, requires_columns: bool = True) -> "RunData":
         """The images of a new run."""
         images = held_images = prepared(ranks, config.data, config.image_size, config.dataset)
-        require_columns(config, images)
+        if requires_columns:
+            require_columns(config, images)
         if origin := origins(with_values_of(images, config)).get("held_out"):
             origin = replace(origin, options=ranks.from_main(partial(held_out_options, origin)))
             held_images = prepared(ranks, origin.source, origin.size, origin.options)

@@ -1,0 +1,196 @@
+"""Models that are given an image."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+import trainer
+from tests.support.described import write_described
+from tests.support.runs import assert_same_end, imago, metrics, refusal, rewind, tiles, train
+from tests.support.runs import options as arguments
+from trainer.data.degradation import MASK_DRAWS, random_masks, shrunk
+from trainer.data.pairing import matched, matched_patches
+from trainer.diffusion.linear_estimate import LinearEstimate
+from trainer.evaluation.fidelity import psnr, ssim
+from trainer.storage.run_folder import RunFolder
+from trainer.tracking.wandb_content import pictures_of
+
+QUICK = {"size": 8, "steps": 3, "batch": 16, "precision": "fp32", "model": {"widths": [32]}, "sampling": {"steps": 2}}
+QUICK |= {"wandb": {"mode": "disabled"}, "preview": {"final": 2}, "eval": {"count": 4}}
+
+
+class Seeing(trainer.Denoising):
+    def __init__(self):
+        super().__init__()
+        self.batches = []
+
+    def forward(self, denoiser, batch):
+        self.batches.append(batch)
+        return super().forward(denoiser, batch)
+
+
+def seen(data, out, **options):
+    """The clean images and the given ones, as the objective gets them."""
+    trainer.fit(data, out=out, objective=(seeing := Seeing()), **QUICK | options)
+    return (torch.cat(each) for each in zip(*((b.clean, b.condition.image) for b in seeing.batches), strict=True))
+
+
+@pytest.mark.parametrize("fit", ["crop", "patches"])
+def test_both_halves_get_the_same_crop_flip_and_augmentation(described, tmp_path, fit):
+    options = {"condition": {"image": described / "negatives"}, "dataset": {"fit": fit}, "diffusion": {"augment": 0.5}}
+    clean, given = seen(described / "photos", tmp_path, **options)
+    assert clean.std() > 0.2
+    torch.testing.assert_close(given, -clean, atol=0.03, rtol=0)
+
+
+def test_pairs_come_from_a_column_a_cell_a_subfolder_or_an_array(described, tmp_path):
+    import datasets
+
+    photos = sorted(described.glob("photos/*/*.png"))
+    negatives = [described / "negatives" / f"{file.stem}_negative.png" for file in photos]
+    table = datasets.Dataset.from_dict({"sketch": [*map(str, negatives)], "photo": [*map(str, photos)]})
+    table = table.cast(datasets.Features(dict.fromkeys(table.features, datasets.Image())))
+    table.to_parquet(tmp_path / "pairs.parquet")
+    plain = shutil.copytree(described, tmp_path / "plain", ignore=shutil.ignore_patterns("*.csv"))
+    listed = shutil.copytree(plain, tmp_path / "listed")
+    with (listed / "metadata.csv").open("w", newline="") as file:
+        rows = ([each.relative_to(described) for each in pair] for pair in zip(photos, negatives, strict=True))
+        csv.writer(file).writerows([["file_name", "sketch"], *rows])
+    arrays = [np.stack([*map(Image.open, files)]) for files in (photos, negatives)]
+    cases = [(tmp_path / "pairs.parquet", "sketch"), (listed, "sketch"), (plain, plain / "negatives"), arrays]
+    for number, (data, pairs) in enumerate(cases):
+        for steps in (2, 3):  # begun, and then resumed
+            clean, given = seen(data, tmp_path / f"run{number}", condition={"image": pairs}, steps=steps)
+            assert clean.mean() > 0.3  # no negative is trained on
+            torch.testing.assert_close(given, -clean, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "expected"),
+    [
+        (["a/1.jpg", "b/1.jpg"], ["x/b/1.png", "x/a/1.png"], [1, 0]),
+        (["img_01.tif", "img_10.tif", "img_2.tif"], ["10_mask.png", "01_mask.png"], [1, 0, -1]),
+        (["a/1.jpg", "b/1.jpg", "b/2.jpg"], ["1.png", "2.png"], [-1, -1, 1]),
+        (["caf\u00e9.png", "x.png"], ["cafe\u0301.JPG", "y.png"], [0, -1]),
+        (["cat.png"], ["dog.png", "cow.png"], [-1]),
+    ],
+)
+def test_names_pair_only_where_they_leave_no_doubt(ours, theirs, expected):
+    assert matched(ours, theirs).tolist() == expected
+
+
+def test_patches_of_images_of_different_sizes_are_no_pairs():
+    ours = ["a.png/0_0", "a.png/0_8", "b.png/0_0"]
+    assert matched_patches(ours, ["b.png/0_0", "a.png/0_0"]).tolist() == [-1, -1, 0]
+
+
+def test_unmatched_files_are_reported_and_a_run_keeps_its_pairs_when_they_are_gone(tmp_path, capsys):
+    data = write_described(tmp_path / "data")
+    (data / "negatives/0-1_negative.png").rename(data / "negatives/0-99_negative.png")
+    whole = train(data / "photos", tmp_path / "whole", "--condition.image", data / "negatives")
+    said = capsys.readouterr().err
+    assert "1 image (square/0-1.png)" in said and "(0-99_negative.png)" in said and "55 images at 8 px, 4 held" in said
+    resumed = rewind(shutil.copytree(whole, tmp_path / "resumed"), 4)
+    shutil.rmtree(data / "negatives")
+    assert_same_end(train(data / "photos", resumed, "--condition.image", data / "negatives"), whole)
+
+
+def test_bad_pairs_get_one_line(described, shapes, tmp_path):
+    def refused(*more):
+        return refusal("train", *arguments(described / "photos", tmp_path / "run", *more))
+
+    (tmp_path / "other").mkdir()
+    for name in "pq":
+        Image.new("RGB", (8, 8)).save(tmp_path / f"other/{name}.png")
+    assert "of the same name" in refused("--condition.image", tmp_path / "other")
+    assert "the data's own images" in refused("--condition.image", described / "photos")
+    assert "no folder, and no column of images" in refused("--condition.image", "negativs")
+    assert "multiples of 3" in refused("--condition.upscale", 3)
+    assert "only one of" in refused("--condition.upscale", 2, "--condition.inpaint")
+    # Its files have the names of training images, whose pairs are not theirs.
+    held = write_described(tmp_path / "held", 6, side=24) / "photos"
+    assert "--held-out N" in refused("--condition.image", described / "negatives", "--held-out", held)
+
+
+def test_an_upscaler_is_given_what_pillow_would_make_of_its_image(shapes, tmp_path):
+    clean, given = seen(shapes, tmp_path, size=16, condition={"upscale": 4}, diffusion={"augment": 0})
+    small = Image.fromarray(clean[0, 0].numpy()).resize((4, 4), Image.Resampling.BICUBIC)
+    assert shrunk(clean, 4)[0, 0].numpy() == pytest.approx(np.clip(small, -1, 1), abs=1e-4)
+    torch.testing.assert_close(given, F.interpolate(shrunk(clean, 4), scale_factor=4, mode="bicubic").clamp(-1, 1))
+
+
+def test_holes_hide_what_is_in_them_and_vary_widely(shapes, tmp_path):
+    clean, given = seen(shapes, tmp_path, condition={"inpaint": True})
+    assert torch.equal(given[:, :3], clean * (1 - given[:, 3:])) and len(given[:, 3].unique(dim=0)) > 40
+    draws = torch.rand(500, MASK_DRAWS, generator=torch.Generator().manual_seed(0))
+    low, high = random_masks(draws, 32, 48).mean(dim=(1, 2, 3)).quantile(torch.tensor([0.1, 0.9]))
+    assert 0.01 < low < 0.15 and 0.6 < high < 0.95
+
+
+def test_the_linear_estimate_undoes_a_recolouring_and_ignores_what_says_nothing():
+    random = torch.Generator().manual_seed(0)
+    inputs, new, unrelated = torch.randn(3, 64, 3, 12, 20, generator=random)
+    mixing = torch.randn(2, 3, generator=random)
+    (linear := LinearEstimate(3, (2, 12, 20))).fit(inputs, torch.einsum("oc,bchw->bohw", mixing, inputs) + 0.5)
+    torch.testing.assert_close(linear(new), torch.einsum("oc,bchw->bohw", mixing, new) + 0.5, atol=0.01, rtol=0)
+    linear.fit(inputs, unrelated[:, :2])
+    assert linear(new).std() < 0.1
+
+
+def test_psnr_and_ssim_have_their_closed_forms():
+    dark, light = torch.full((1, 3, 16, 16), 0.4), torch.full((1, 3, 16, 16), 0.5)
+    assert psnr(dark, light).item() == pytest.approx(20, abs=1e-3)
+    assert ssim(dark, light).item() == pytest.approx((0.4 + 1e-4) / (0.41 + 1e-4), abs=1e-4)
+    board = 0.5 + 0.2 * (-1) ** (torch.arange(16)[:, None] + torch.arange(16)).expand(1, 1, 16, 16)
+    assert ssim(board, 1 - board).item() == pytest.approx((9e-4 - 0.08) / (9e-4 + 0.08), abs=1e-3)
+
+
+@pytest.fixture(scope="module")
+def paired(described, tmp_path_factory):
+    more = "--condition.image", described / "negatives", "--preview.final", 8, "--sampling.steps", 6
+    return train(described / "photos", tmp_path_factory.mktemp("runs") / "paired", *more)
+
+
+def test_previews_show_held_out_inputs_samples_and_truths_and_stay_here(paired, tmp_path):
+    given, *samples, truth = tiles(paired / "samples/final.png")
+    assert len(samples) == 2 and abs(given + truth - 255).max() <= 3
+    assert all(abs(row - truth).mean() < 6 for row in samples)  # as it starts from the linear estimate
+    folder, rows = RunFolder(paired), metrics(paired)
+    assert not pictures_of(rows[-1], rows, folder, config := folder.read_config())
+    assert "final" in pictures_of(rows[-1], rows, folder, config.updated({"wandb.upload_data": True}))
+    imago("export", paired, "--out", tmp_path / "model")
+    assert not list((tmp_path / "model").glob("*.png"))
+    imago("report", paired, "--out", tmp_path / "shared.html")
+    assert "data:image" not in (tmp_path / "shared.html").read_text()
+
+
+def test_evaluate_scores_held_out_pairs_or_named_ones(paired, tmp_path, capsys):
+    def evaluated(*more):
+        capsys.readouterr()
+        imago("evaluate", *more, "--json")
+        return json.loads(capsys.readouterr().out)
+
+    own = evaluated(paired)
+    assert (own["pairs"], own["is_held_out"], own["copy_rate"]) == (4, True, None)
+    assert own["psnr"] > 28 and own["ssim"] > 0.9
+    other = write_described(tmp_path / "other", 10, side=24)
+    assert "--condition.image" in refusal("evaluate", paired, "--data", other / "photos")
+    named = evaluated(paired, "--data", other / "photos", "--condition.image", other / "negatives")
+    assert named["pairs"] == 10 and named["psnr"] > 26
+
+
+def test_overfitting_raises_the_regularisation_and_a_resume_repeats_that(shapes, tmp_path):
+    few = tmp_path / "few"
+    shutil.copytree(shapes / "disc", few, ignore=lambda _, names: sorted(names)[6:])
+    options = QUICK | {"steps": 100, "condition": {"inpaint": True}, "checkpoint": {"keep": 5}}
+    trainer.fit(few, out=tmp_path / "whole", **options)
+    assert metrics(tmp_path / "whole")[-1]["regularization"] == 1 / 8
+    rewind(shutil.copytree(tmp_path / "whole", tmp_path / "resumed"), 91)
+    trainer.fit(few, out=tmp_path / "resumed", **options)
+    assert_same_end(tmp_path / "resumed", tmp_path / "whole")
