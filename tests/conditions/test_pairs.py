@@ -78,6 +78,7 @@ def test_pairs_come_from_a_column_a_cell_a_subfolder_or_an_array(described, tmp_
         (["img_01.tif", "img_10.tif", "img_2.tif"], ["10_mask.png", "01_mask.png"], [1, 0, -1]),
         (["a/1.jpg", "b/1.jpg", "b/2.jpg"], ["1.png", "2.png"], [-1, -1, 1]),
         (["caf\u00e9.png", "x.png"], ["cafe\u0301.JPG", "y.png"], [0, -1]),
+        (["1.png", "4.png"], ["0004x4.png", "0001x4.png"], [1, 0]),
         (["cat.png"], ["dog.png", "cow.png"], [-1]),
     ],
 )

@@ -20,10 +20,10 @@ def parsed(name: str) -> Name:
 
 
 def without_common_words(names: Sequence[Name]) -> list[Name]:
-    """`cell_7_mask` and `img_7` are both `7`, if all names of their source have the other words."""
+    """`cell_007_mask` and `img7x4` are both `7`, if all names of their source have the other words."""
     words = [re.findall(r"\d+|[^\W\d_]+", name[-1]) for name in names]
-    common = {word for word in set(words[0]).intersection(*words) if not word.isdecimal()}
-    kept = (" ".join(word for word in own if word not in common) for own in words)
+    common = set(words[0]).intersection(*words)
+    kept = (" ".join(word.lstrip("0") or "0" for word in own if word not in common) for own in words)
     return [(*name[:-1], stem) for name, stem in zip(names, kept, strict=True)]
 
 
@@ -52,7 +52,7 @@ def matched(ours: Sequence[str], theirs: Sequence[str]) -> np.ndarray:
 
     for found in attempts():
         best = found if (found >= 0).sum() > (best >= 0).sum() else best
-        if (best >= 0).all():
+        if (best >= 0).sum() == min(len(ours), len(theirs)):
             break
     return best
 
