@@ -75,7 +75,9 @@ class TextEncoder:
     @torch.no_grad()
     def features(self, ids: Sequence[list[int]]) -> list[Tensor]:
         """(T, D) for each text. They are normalised, since encoders differ widely in scale, and rounded as cached."""
-        padded = pad_sequence([torch.tensor(each or [0]) for each in ids], batch_first=True, padding_value=-1).to(self.device)
+        padded = pad_sequence([torch.tensor(each or [0]) for each in ids], batch_first=True, padding_value=-1).to(
+            self.device
+        )
         hidden = self.network(input_ids=padded.clamp(min=0), attention_mask=(padded >= 0).long()).last_hidden_state
         tokens = F.layer_norm(hidden, hidden.shape[-1:]).half()
         return [row[: len(each)] for row, each in zip(tokens, ids, strict=True)]
