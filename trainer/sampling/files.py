@@ -8,11 +8,32 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL.Image import Image
 
+from trainer.config.dataset import DatasetConfig
+from trainer.data.pictures import save_picture
+from trainer.data.ranges import in_own_units
+from trainer.data.saving import save_image
+from trainer.errors import UserError
 from trainer.files import replacing
 from trainer.text import spreadsheet_text
 
 METADATA = "metadata.csv"
+SAME_UNITS = (0, 255)  # the range whose values are its levels
+ANIMATIONS: dict[str, dict[str, object]] = {".gif": {"disposal": 2}, ".webp": {"lossless": True}, ".png": {}}
+FRAME_MILLISECONDS = 60
+Columns = Mapping[str, Sequence[object]]
+
+
+class Pixels(NamedTuple):
+    """One image, (H, W, C). Levels lose what lies outside the range, so an input's own values are kept beside them."""
+
+    levels: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, levels: np.ndarray, options: DatasetConfig) -> "Pixels":
+        return cls(levels, in_own_units(levels, options.range, options.dtype))
 
 
 class Drawn(NamedTuple):
@@ -29,16 +50,41 @@ def sample_name(place: int, suffix: str) -> str:
     return f"{place:05d}.{suffix}"
 
 
-def write_metadata(
-    folder: Path, indices: Mapping[int, int], labels: Sequence[str] | None, seed: int, suffix: str
-) -> None:
-    """A row for each place in `indices`, as --data and Hugging Face's `imagefolder` read it."""
-    with replacing(folder / METADATA) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-        table = csv.writer(file)
-        table.writerow(["file_name", *(["label"] if labels else []), "seed", "index"])
-        for place in sorted(indices):
-            label = [spreadsheet_text(labels[place])] if labels else []
-            table.writerow([sample_name(place, suffix), *label, seed, indices[place]])
+def save_sample(sample: Pixels, path: Path, options: DatasetConfig) -> None:
+    image = sample.levels if path.suffix == ".png" else sample.values
+    save_image(image, path, SAME_UNITS if options.range else None, options.dtype)
+
+
+def write_metadata(folder: Path, ours: Columns, models: Columns) -> None:
+    """As --data and Hugging Face's `imagefolder` read it. Where a name is taken twice, the model's column keeps it."""
+    models = {f"model_{name}" if name == "file_name" else name: cells for name, cells in models.items()}
+    columns = {**{f"sample_{name}" if name in models else name: cells for name, cells in ours.items()}, **models}
+    with (
+        replacing(folder / METADATA) as partial,
+        partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        rows = [columns, *zip(*columns.values(), strict=True)]
+        csv.writer(file).writerows([spreadsheet_text(str(cell)) for cell in row] for row in rows)
+
+
+def at_one_size(images: Sequence[np.ndarray]) -> np.ndarray:
+    """(N, H, W, C), with white below and beside the smaller ones."""
+    sizes = np.array([image.shape for image in images])
+    margins = ([(0, lacking) for lacking in sizes.max(axis=0) - size] for size in sizes)
+    return np.stack([np.pad(image, each, constant_values=255) for image, each in zip(images, margins, strict=True)])
+
+
+def require_animation(path: Path) -> None:
+    if path.suffix.lower() not in ANIMATIONS:
+        raise UserError(f"{path} cannot hold an animation; end it in one of {', '.join(ANIMATIONS)}")
+
+
+def save_animation(frames: Sequence[Image], path: Path) -> None:
+    require_animation(path)
+    options = ANIMATIONS[path.suffix.lower()]
+    save_picture(
+        frames[0], path, save_all=True, append_images=frames[1:], duration=FRAME_MILLISECONDS, loop=0, **options
+    )
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 """A denoiser with all that it needs to give images. Previews, commands and the Python API all sample through this."""
 
 import io
+import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,8 +28,13 @@ from trainer.diffusion.guidance import guided_estimate, guided_levels
 from trainer.diffusion.samplers import SAMPLERS, Denoise, levels_visited
 from trainer.errors import NonFiniteSamplesError, UserError
 from trainer.models.codecs import Codec
+from trainer.sampling.edit import Edit
+from trainer.sampling.files import Pixels, at_one_size, save_animation
+from trainer.sampling.inputs import Given
 from trainer.sampling.noise import sampling_noise
-from trainer.sampling.steering import Prompts, Steering
+from trainer.sampling.painting import painted
+from trainer.sampling.steering import Prompts, Steering, turn_lengths
+from trainer.sampling.walk import FRAMES, stops_of, walked
 from trainer.text import composed, listed, near_matches
 
 CLASSES_LISTED = 10
@@ -54,7 +61,12 @@ class Samples(list[Image]):
         )
 
     def array(self) -> np.ndarray:
-        return np.stack([np.atleast_3d(np.asarray(image)) for image in self])
+        """(N, H, W, C). Those that are smaller than the largest get a margin."""
+        return at_one_size([np.atleast_3d(np.asarray(image)) for image in self])
+
+    def animate(self, path: str | os.PathLike[str]) -> None:
+        """Saves them as the frames of a loop, at their own size: a .gif, .webp or .png."""
+        save_animation(self, Path(path))
 
     def _repr_png_(self) -> bytes | None:
         if not self:
@@ -122,33 +134,94 @@ class Pipeline:
         seed: int = 0,
         label: Labels = None,
         noise: Tensor | None = None,
+        *,
+        input: Given | None = None,
+        mask: Given | None = None,
+        strength: float | None = None,
+        tile: bool = False,
         **sampling: Any,
     ) -> Samples:
-        """Draws images: `count` of them, or one for each label of a list, or for each row of `noise`, or else one.
+        """Draws images: `count` of them, or one for each row of `noise`, or as many as the longest list, or else one.
 
         A model with classes draws each in turn, unless `label` names one, or is a list to take in turn.
         `noise` is (count, *model.shape), standard normal, and replaces the starting noise of `seed`.
-        `prompt` is a text, or a list to take in turn. `attributes` fixes some columns, and the rest are drawn.
+        `prompt` is a text, or a list to take in turn. `attributes` fixes some columns likewise; the rest are drawn.
+        `input` is a file, a folder, a PIL image, an array, or a list of those. A model that learnt to take an image
+        is given it. Any other varies it, by a `strength` from 0 to 1, or redraws it only where `mask` is white.
+        `tile` makes opposite edges join.
         `sampler`, `steps`, `sigma_min`, `guidance` and `autoguidance` override the model's own settings.
         The images are 8-bit pictures. Of data that kept its depth, `pixels` gives the values.
         """
+        edit, attributes = Edit.of(self.config, input, mask, strength, tile), sampling.get("attributes")
         if count is None:
-            count = (
-                len(noise)
-                if noise is not None
-                else max(len(listed_labels(each)) for each in (label, sampling.get("prompt")))
-            )
-        samples = Samples(map(to_pil, self.levels(range(count), seed, label, noise=noise, **sampling)))
-        samples.labels = [self.classes[index] if index >= 0 else None for index in self.labels_of(range(count), label)]
+            longest = max(len(edit.inputs), *turn_lengths(label, sampling.get("prompt"), attributes))
+            count = longest if noise is None else len(noise)
+        edit.check(self, count)
+        model = edit.suited(self, label, attributes)
+        samples = Samples(
+            to_pil(each.levels) for each in model.drawn(range(count), seed, label, edit, noise=noise, **sampling)
+        )
+        samples.labels = [self.classes[index] if index >= 0 else None for index in model.labels_of(range(count), label)]
         return samples
 
-    def pixels(self, indices: Sequence[int], seed: int = 0, label: Labels = None, **sampling: Any) -> np.ndarray:
+    def pixels(
+        self,
+        indices: Sequence[int],
+        seed: int = 0,
+        label: Labels = None,
+        *,
+        input: Given | None = None,
+        mask: Given | None = None,
+        strength: float | None = None,
+        tile: bool = False,
+        **sampling: Any,
+    ) -> np.ndarray:
         """The samples with these indices, (N, H, W, C): bytes, or values in the units of data that kept its depth."""
-        options = self.config.dataset
-        return in_own_units(self.levels(indices, seed, label, **sampling), options.range, options.dtype)
+        options, edit = self.config.dataset, Edit.of(self.config, input, mask, strength, tile)
+        if not (edit and len(indices)):
+            return in_own_units(self.levels(indices, seed, label, **sampling), options.range, options.dtype)
+        model, found = edit.suited(self, label, sampling.get("attributes")), list[np.ndarray]()
+        for _, values in model.drawn(indices, seed, label, edit, **sampling):
+            if found and values.shape != found[0].shape:
+                raise UserError("these samples differ in size, so they make no array; ask for one index at a time")
+            found.append(values)
+        return np.stack(found)
+
+    def interpolate(
+        self,
+        count: int | None = None,
+        seed: int = 0,
+        label: Labels = None,
+        *,
+        frames: int = FRAMES,
+        prompt: Prompts = None,
+        attributes: Mapping[str, object] | None = None,
+        input: Given | None = None,
+        mask: Given | None = None,
+        strength: float | None = None,
+        tile: bool = False,
+        **sampling: Any,
+    ) -> Samples:
+        """A smooth loop through the first `count` samples, or 4, with `frames` from each to the next.
+
+        Without a count, a list of labels, prompts or an attribute's values is gone through with one sample's noise.
+        The other arguments are those of `sample`. The result's `animate` saves it.
+        """
+        edit = Edit.of(self.config, input, mask, strength, tile)
+        edit.check(self, len(edit.inputs))
+        model = edit.suited(self, label, attributes)
+        stops = stops_of(model, count, seed, label, prompt, attributes)
+        return Samples(to_pil(frame.levels) for frame in walked(model, edit, stops, seed, frames, **sampling))
+
+    def drawn(self, indices: Sequence[int], seed: int, label: Labels, edit: Edit, **sampling: Any) -> Iterator[Pixels]:
+        """One by one, since edits may differ in size."""
+        if edit:
+            return painted(self, edit, indices, seed, label, **sampling)
+        batches = self.batches(indices, seed, label, **sampling)
+        return (Pixels.of(levels, self.config.dataset) for batch in batches for levels in batch)
 
     def levels(self, indices: Sequence[int], seed: int = 0, label: Labels = None, **sampling: Any) -> np.ndarray:
-        """The same from 0 to 255, as `ImageSet.pixels` has real images."""
+        """Unedited samples from 0 to 255, as `ImageSet.pixels` has real images."""
         dtype = np.float32 if self.config.dataset.range else np.uint8
         none = np.empty((0, *self.config.image_size, self.config.channels), dtype)
         return np.concatenate([none, *self.batches(indices, seed, label, **sampling)])
@@ -212,7 +285,9 @@ class Pipeline:
 
     @torch.no_grad()
     def decoded(self, state: Tensor) -> np.ndarray:
-        images = self.codec.decode(state)
+        return self.as_levels(self.codec.decode(state))
+
+    def as_levels(self, images: Tensor) -> np.ndarray:
         if not images.isfinite().all():
             raise NonFiniteSamplesError("the model gives non-finite samples; its training has probably diverged")
         return to_pixels(images, keeps_depth=bool(self.config.dataset.range))

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.attributes import asked_positions, likeliest_rows
+from trainer.config.run import Config
+from trainer.data.attributes import MISSING, asked_positions, likeliest_rows
 from trainer.data.batches import Examples
 from trainer.data.classes import members
 from trainer.data.order import Purpose, generator
@@ -23,6 +24,30 @@ if TYPE_CHECKING:
 
 Prompts = str | Sequence[str] | None
 ATTRIBUTE_ROWS = 1024
+NEEDS_INPUT = "this model works on an image, so it needs --input, or `input=` in Python"
+TAKES_NO_PROMPT = "this model was trained without --condition.text, so it takes no prompt"
+
+
+def as_list(value: object) -> list[object]:
+    return [*value] if isinstance(value, list | tuple | range) or np.ndim(value) else [value]  # type: ignore[arg-type, misc]
+
+
+def turn_lengths(label: "Labels", prompt: Prompts, attributes: Mapping[str, object] | None) -> list[int]:
+    """Of all that samples take in turn."""
+    return [max(1, len(as_list(each))) for each in (label, prompt, *(attributes or {}).values())]
+
+
+def values_in_turn(attributes: Mapping[str, object] | None, index: int) -> dict[str, object]:
+    """Samples take a list's values in turn."""
+    cycles = {name: as_list(value) or [""] for name, value in (attributes or {}).items()}
+    return {name: cycle[index % len(cycle)] for name, cycle in cycles.items()}
+
+
+def check_told(config: Config, prompt: Prompts, attributes: Mapping[str, object] | None) -> None:
+    if prompt is not None and not config.condition.text:
+        raise UserError(TAKES_NO_PROMPT)
+    for turn in range(max(turn_lengths(None, None, attributes))):
+        asked_positions(config.condition.attributes, values_in_turn(attributes, turn))
 
 
 def prompts_of(indices: Sequence[int], prompt: Prompts) -> list[str]:
@@ -39,10 +64,16 @@ def attributes_of(
     model: "Pipeline", indices: Sequence[int], seed: int, labels: Sequence[int], asked: Mapping[str, object] | None
 ) -> np.ndarray:
     """(N, columns). What is not asked for comes from a row of the data that agrees with the rest and the class."""
-    fixed = asked_positions(model.config.condition.attributes, asked or {})
+    known = model.config.condition.attributes
+    if not model.steering.draws_attributes:
+        return np.full((len(indices), len(known)), MISSING, np.float32)
     rows = model.denoiser.attribute_rows.cpu().numpy()  # with the label first
-    by_label = {label: likeliest_rows(rows, np.append(np.float32(label), fixed)) for label in set(labels)}
-    return np.stack([one_of(by_label[label], seed, index)[1:] for index, label in zip(indices, labels, strict=True)])
+
+    def drawn(index: int, label: int) -> np.ndarray:
+        fixed = np.append(np.float32(label), asked_positions(known, values_in_turn(asked, index)))
+        return one_of(likeliest_rows(rows, fixed), seed, index)[1:]
+
+    return np.stack([drawn(index, label) for index, label in zip(indices, labels, strict=True)])
 
 
 @dataclass
@@ -52,6 +83,8 @@ class Steering:
     """While a model is measured: examples, as pixels, whose conditions stand in for those that are not asked for."""
     takes_turns: bool = False
     """Samples take the cases in turn, with their classes. With images they always do."""
+    draws_attributes: bool = True
+    """Or else samples are told none."""
 
     @cached_property
     def cases_by_label(self) -> dict[int, np.ndarray]:
@@ -70,6 +103,34 @@ class Steering:
         options = model.config.condition
         return bool(model.classes or options.columns or (options.text and (prompt or self.cases)))
 
+    def columns(
+        self,
+        model: "Pipeline",
+        indices: Sequence[int],
+        seed: int,
+        label: "Labels" = None,
+        prompt: Prompts = None,
+        attributes: Mapping[str, object] | None = None,
+    ) -> dict[str, Tensor]:
+        """With a row for each sample."""
+        config, device, labels = model.config, model.device, model.labels_of(indices, label)
+        options, columns = config.condition, {"label": torch.tensor(labels, device=device)}
+        if self.cases:
+            in_turn = options.takes_image or self.takes_turns
+            chosen = np.array(indices) % len(self.cases) if in_turn else self.chosen_cases(indices, seed, labels)
+            own = fixed_columns(config, self.cases, chosen, device)
+            columns = own if in_turn and label is None else own | columns
+        check_told(config, prompt, attributes)
+        if options.columns and (attributes or "attributes" not in columns):
+            columns["attributes"] = torch.from_numpy(attributes_of(model, indices, seed, labels, attributes)).to(device)
+        if prompt is not None and not self.encoder:
+            raise UserError(TAKES_NO_PROMPT)
+        if prompt and self.encoder:
+            columns["tokens"] = self.encoder.encoded(prompts_of(indices, prompt)).to(device)
+        elif options.token_width and "tokens" not in columns:
+            columns["tokens"] = torch.zeros(len(indices), 1, options.token_width, device=device)
+        return columns
+
     def condition(
         self,
         model: "Pipeline",
@@ -78,34 +139,12 @@ class Steering:
         label: "Labels" = None,
         prompt: Prompts = None,
         attributes: Mapping[str, object] | None = None,
-        pixels: Tensor | None = None,
-        masks: Tensor | None = None,
+        image: Tensor | None = None,
     ) -> Condition:
-        """`pixels`, in [-1, 1], and `masks`, of 0 and 1, have a row for each sample of a model that takes an image."""
-        config, device, labels = model.config, model.device, model.labels_of(indices, label)
-        options, columns = config.condition, {"label": torch.tensor(labels, device=device)}
-        if self.cases:
-            takes_input = options.takes_image and pixels is None
-            in_turn = takes_input or self.takes_turns
-            chosen = np.array(indices) % len(self.cases) if in_turn else self.chosen_cases(indices, seed, labels)
-            own = fixed_columns(config, self.cases, chosen, device)
-            columns = own if in_turn and label is None else own | columns
-            if takes_input:
-                pixels, masks = inputs_of(config, model.codec.stride, self.cases, own)
-        asked_positions(options.attributes, attributes or {})  # which refuses them for a model that has none
-        if options.columns and (attributes or "attributes" not in columns):
-            columns["attributes"] = torch.from_numpy(attributes_of(model, indices, seed, labels, attributes)).to(device)
-        if prompt is not None and not (options.text and self.encoder):
-            raise UserError("this model was trained without --condition.text, so it takes no prompt")
-        if prompt and self.encoder:
-            columns["tokens"] = self.encoder.encoded(prompts_of(indices, prompt)).to(device)
-        elif options.token_width and "tokens" not in columns:
-            columns["tokens"] = torch.zeros(len(indices), 1, options.token_width, device=device)
-        if not options.takes_image:
-            return condition_of(config, model.classes, columns)
-        if pixels is None:
-            raise UserError("this model works on an image, so it needs --input, or `input=` in Python")
-        if options.inpaint and masks is None:
-            raise UserError("this model fills holes, so it needs --mask, or `mask=` in Python")
-        image = sampling_image(config, model.codec, pixels, masks if options.inpaint else None)
+        """`image` is a `sampling_image`, with a row for each sample. Without it, the cases give theirs."""
+        config, columns = model.config, self.columns(model, indices, seed, label, prompt, attributes)
+        if config.condition.takes_image and image is None:
+            if not self.cases:
+                raise UserError(NEEDS_INPUT)
+            image = sampling_image(config, model.codec, *inputs_of(config, model.codec.stride, self.cases, columns))
         return condition_of(config, model.classes, columns, image)

@@ -10,7 +10,7 @@ from trainer.data.sources.survey import Survey
 from trainer.data.sources.walk import File, Tree, folder_of
 from trainer.text import listed
 
-SAMPLE_TABLE = re.compile(rb"file_name,(label,)?seed,index\b")
+SAMPLE_TABLE = re.compile(rb"file_name,((sample_)?label,)?(sample_)?seed,(sample_)?index\b")
 
 
 def is_sample_table(file: File) -> bool:
