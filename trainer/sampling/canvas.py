@@ -111,5 +111,9 @@ class Canvas:
         """Outside the holes it is the original, which no resizing and no autoencoder has touched."""
         if self.holes is None:
             return Pixels.of(sample[self.box], options)
-        drawn = Pixels.of(squashed(sample[self.box], self.holes.shape, options), options)
+        levels = squashed(sample[self.box], self.holes.shape, options)
+        ours, theirs = (to_signed(torch.tensor(each[None])) for each in (levels, self.original.levels))
+        # What those changed around the holes is made up for inside them too, or their edges would show.
+        mended = ours + smoothed_over(theirs - ours, torch.tensor(~self.holes[None, None]).float())
+        drawn = Pixels.of(to_pixels(mended, keeps_depth=bool(options.range))[0], options)
         return Pixels(*(np.where(self.holes[..., None], *pair) for pair in zip(drawn, self.original, strict=True)))

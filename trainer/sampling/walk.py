@@ -47,8 +47,8 @@ def stops_of(
     if count is not None or (longest := max(turn_lengths(label, prompt, attributes))) < 2:
         if count is not None and count < 2:
             raise UserError("a walk needs a count of 2 or more, which are the samples that it passes through")
-        told = {"label": label, "prompt": prompt, "attributes": attributes}
-        return [Stop(index, columns([index], **told)) for index in range(count or STOPS)]
+        told = partial(columns, label=label, prompt=prompt, attributes=attributes)
+        return [Stop(index, told([index])) for index in range(count or STOPS)]
     stops: list[Stop] = []
     for turn in range(longest):
         (index,), (text,) = model.labels_of([turn], label), prompts_of([turn], prompt)
