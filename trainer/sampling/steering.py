@@ -29,7 +29,7 @@ TAKES_NO_PROMPT = "this model was trained without --condition.text, so it takes 
 
 
 def as_list(value: object) -> list[object]:
-    return [*value] if isinstance(value, list | tuple | range) or np.ndim(value) else [value]  # type: ignore[arg-type, misc]
+    return np.atleast_1d(np.asarray(value, object)).tolist()
 
 
 def turn_lengths(label: "Labels", prompt: Prompts, attributes: Mapping[str, object] | None) -> list[int]:
