@@ -88,7 +88,9 @@ def test_the_table_says_what_each_sample_was_told(told, tmp_path):
     rows = list(csv.DictReader((tmp_path / "metadata.csv").read_text().splitlines()))
     assert rows[0]["caption"].startswith("\t=")
     attributes = {name: rows[3][name] for name in ("Colour", "weight")}
-    assert apart(model.pixels([3], prompt=prompts[1], attributes=attributes, guidance=300), written.pixels[3]).max() <= 1
+    assert (
+        apart(model.pixels([3], prompt=prompts[1], attributes=attributes, guidance=300), written.pixels[3]).max() <= 1
+    )
     assert apart(model.pixels([3], prompt=prompts[0], attributes=attributes, guidance=300), written.pixels[3]).max() > 1
     assert "no value 'green'" in refusal("sample", told, *asked, "--set", "Colour=green", "--count", 1)
 
