@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -6,9 +7,10 @@ import pytest
 
 from docs import write_options
 from tests.support.runs import refusal
-from trainer.config.flags import fields
+from trainer import cli
+from trainer.config.flags import fields, flag
 from trainer.config.precedence import RECIPES, given_options, new_config, run_path
-from trainer.config.run import Config
+from trainer.config.run import FOUND_OPTIONS, Config
 from trainer.errors import UserError
 from trainer.models.registry import NetworkType
 from trainer.planning.derive import derived, with_lower_sigma_min
@@ -124,6 +126,19 @@ def test_help_needs_no_torch():
         ).stdout
         assert "usage: imago" in output
         assert "'torch'" not in output
+
+
+def test_the_help_begins_with_the_everyday_options_and_lists_each_option_once(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("NO_COLOR", "1")
+    with pytest.raises(SystemExit):
+        cli.parse(["train", "--help"])
+    first, rest = capsys.readouterr().out.split("other options:")
+    everyday, others = (re.findall(r"^  (--[\w.-]+)", text, re.MULTILINE) for text in (first, rest))
+    assert {"--data", "--size", "--minutes", "--out"} <= set(everyday)
+    assert len(first.splitlines()) <= 30
+    flags = [flag(name) for name, _ in fields(Config) if name not in FOUND_OPTIONS]
+    assert sorted(everyday + others) == sorted(["--config", *flags])
 
 
 def test_every_option_has_help():

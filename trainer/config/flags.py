@@ -14,6 +14,7 @@ from trainer.errors import UserError
 S = TypeVar("S", bound=Section)
 Options = dict[str, Any]
 """Values by dotted name, such as `{"log.every": 10}`."""
+EVERYDAY = "everyday options"
 
 
 def flag(name: str) -> str:
@@ -82,10 +83,14 @@ def add_flags(
 ) -> None:
     """Values stay text, and absent flags stay absent, so that `validate` sees just what was typed."""
     groups: dict[str, Any] = {"": parser}
+    if everyday := marked(section, Mark.EVERYDAY):
+        parser.usage = "%(prog)s [OPTION ...]"  # argparse's own names every flag, which fills the first screen
+        groups = {EVERYDAY: parser.add_argument_group(EVERYDAY), "": parser.add_argument_group("other options")}
     for name, field in fields(section, prefix):
         if Mark.FOUND in field.metadata:
             continue
         title, _, last = name.rpartition(".")
+        title = EVERYDAY if name in everyday else title
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         allowed, default = choices(field.annotation), describe_default(field) if show_defaults else ""

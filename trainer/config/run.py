@@ -46,19 +46,19 @@ def without_retired(nested: dict[str, Any]) -> dict[str, Any]:
 class Config(Section):
     recipe: str = "default"
     """Named set of options to start from: default, blog, diffusers, latent, dit-s or dit-b."""
-    data: Annotated[Annotated[str, Field(min_length=1)] | None, Mark.LOCATES, Mark.PATH] = None
+    data: Annotated[Annotated[str, Field(min_length=1)] | None, Mark.LOCATES, Mark.PATH, Mark.EVERYDAY] = None
     """A folder, zip, tar, array file, Parquet or Hub data set. Without it, butterflies drawn by code."""
     held_out: Annotated[Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")] | None, Mark.PATH] = None
     """How many images to keep out of training to measure the model, a source of others, or split:NAME of the data."""
-    size: Annotated[Size | None, Mark.INHERITED] = None
+    size: Annotated[Size | None, Mark.INHERITED, Mark.EVERYDAY] = None
     """Image side, or height x width. By default 64, and 32 for the built-in butterflies."""
     batch: PositiveInt | None = None
     """Images in a step, over all ranks."""
-    steps: Annotated[PositiveInt | None, Mark.BUDGET] = None
+    steps: Annotated[PositiveInt | None, Mark.BUDGET, Mark.EVERYDAY] = None
     """Budget in steps."""
-    epochs: Annotated[PositiveFloat | None, Mark.BUDGET] = None
+    epochs: Annotated[PositiveFloat | None, Mark.BUDGET, Mark.EVERYDAY] = None
     """Budget in passes over the data."""
-    minutes: Annotated[PositiveFloat | None, Mark.BUDGET] = None
+    minutes: Annotated[PositiveFloat | None, Mark.BUDGET, Mark.EVERYDAY] = None
     """Budget in minutes of training. Without any budget, the length follows from the number of images."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Fixes the first weights, the order of the images and all noise."""
@@ -66,9 +66,9 @@ class Config(Section):
     """`auto` takes the launcher's fp16 or bf16, else bf16 where the device has it, fp16 on a T4 or V100, else fp32."""
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], Mark.UNRECORDED] = "auto"
     """`auto` takes CUDA if there is any, else the CPU. `mps` is Apple's GPU, which is first checked against the CPU."""
-    out: Annotated[Annotated[str, Field(min_length=1)] | None, Mark.UNRECORDED] = None
+    out: Annotated[Annotated[str, Field(min_length=1)] | None, Mark.UNRECORDED, Mark.EVERYDAY] = None
     """The run folder. By default under runs/, named from the data, recipe and size."""
-    init: Annotated[str | None, Mark.LOCATES, Mark.PATH] = None
+    init: Annotated[str | None, Mark.LOCATES, Mark.PATH, Mark.EVERYDAY] = None
     """Fine-tune this run, checkpoint, export or diffusers pipeline: a folder or a Hub id."""
     regularize: bool = True
     """Watch for memorising, resist it by dropout and augmentation, and hand out a checkpoint that does not copy."""
@@ -84,7 +84,7 @@ class Config(Section):
     """Use deterministic GPU kernels, so that a resumed run is bit-identical there too."""
     trust_code: Annotated[bool, Mark.UNRECORDED] = False
     """Import the network that a stored model names."""
-    dry_run: Annotated[bool, Mark.UNRECORDED] = False
+    dry_run: Annotated[bool, Mark.UNRECORDED, Mark.EVERYDAY] = False
     """Take a few steps, report the speed, memory, time and disk of the whole run, and leave no run behind."""
     self_test: Annotated[bool, Mark.UNRECORDED] = False
     """Check that the launch's ranks agree and resume, measure how they scale, and leave no run behind."""

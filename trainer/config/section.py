@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 
 
 class Mark(Enum):
-    """What a resume and a fine-tune do with an option. A section's marks hold for all its options.
+    """What a resume, a fine-tune and the help do with an option. A section's marks hold for all its options.
 
     Without a mark, a resume refuses another value, and a fine-tune chooses its own.
     """
@@ -31,6 +31,8 @@ class Mark(Enum):
     """A new run finds it in its inputs. It is stored with the model, but has no flag."""
     PATH = auto()
     """If it names a local path, that is stored absolute, so that the run continues from any folder."""
+    EVERYDAY = auto()
+    """The help of `imago train` shows it first."""
 
 
 class Section(BaseModel):
