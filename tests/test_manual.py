@@ -24,7 +24,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMAND = re.compile(r"^!?((?:imago(?! sync)|accelerate launch|sbatch) .*)", re.MULTILINE)
 TINY = "--batch 2 --sampling.steps 2 --preview.final 1 --preview.trajectory 0 --eval.count 2 --wandb.mode disabled"
 STAND_INS = {
-    r"\b(RUN|runs/photos-default-64)\b": "trained",
+    r"\b(RUN|runs/photos-default-\d+)\b": "trained",
     r"\b(EXPORT|YOUR-NAME/MODEL)\b": "exported",
     r"\b(OWNER/NAME|FIT|butterflies/|more-photos/|generated/)|/shared/(my )?photos|\S*/photos\.zip": "photos",
     r"/shared/|/content/drive/MyDrive/": "",
@@ -34,6 +34,7 @@ STAND_INS = {
     r"--recipe blog": "--recipe blog --model.widths 4,4",
     r"--(minutes|epochs|steps) [\d.]+": "--steps 2",
     r" --(features|statistics) \S+": "",  # tests/commands/test_evaluate.py has stand-ins for those networks
+    r" --eval.quality \d+": "",  # tests/training/test_quality.py scores a run
     r"--count \d+": "--count 8",
     r"--size \d+(?!\S)": "--size 8",
     r"sweep=([^,]+)\S*": r"\1",
