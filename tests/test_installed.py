@@ -26,7 +26,7 @@ class User:
         self.environment = os.environ | {"PATH": f"{home}/environment/bin:{os.defpath}", "PYTHONPATH": ""}
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
         extras = project["optional-dependencies"]
-        requirements = project["dependencies"] + extras["heic"] + extras["diffusers"]
+        requirements = project["dependencies"] + extras["heic"] + extras["diffusers"] + extras["onnx"]
         self.floors.write_text("\n".join(requirements).replace(">=", "=="))
 
     def start(self, command):
@@ -87,9 +87,10 @@ def test_a_wheel_without_extras_and_then_git_with_them(user, repository, tmp_pat
     assert (user.folder / "launch/train.sbatch").read_bytes() == (ROOT / "launch/train.sbatch").read_bytes()
     train_stop_resume_and_share(user, "base")
     assert "[diffusers]" in user.run(f"imago train {TRAINING} --recipe diffusers", fails=True)
+    assert "[onnx]" in user.run("imago export base --format onnx --out graph", fails=True)
 
     user.run("pip uninstall --yes imago-diffusion")
-    user.install(f"imago-diffusion[diffusers,heic] @ git+file://localhost{repository}")
+    user.install(f"imago-diffusion[diffusers,heic,onnx] @ git+file://localhost{repository}")
     user.run(
         """python -c 'import pillow_heif; pillow_heif.from_bytes("L", (16, 16), bytes(256)).save("photos/a.heic")'"""
     )
@@ -98,3 +99,6 @@ def test_a_wheel_without_extras_and_then_git_with_them(user, repository, tmp_pat
     train_stop_resume_and_share(user, "extras", f"--recipe diffusers {small}")
     user.run("imago export extras --format diffusers --out pipeline")
     assert (user.folder / "pipeline/model_index.json").exists()
+    user.run("imago export base --format onnx --out graph")
+    user.run("python graph/sample.py")
+    assert (user.folder / "sample.png").exists()

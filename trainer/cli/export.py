@@ -14,6 +14,7 @@ from trainer.cli.arguments import add_model_arguments, open_source, pipeline_of
 from trainer.cli.outputs import check_outputs, model_inputs
 from trainer.errors import UserError
 from trainer.evaluation.verdict import warnings_of
+from trainer.extras import import_onnx
 from trainer.files import replacing
 from trainer.storage.run_folder import RunFolder
 
@@ -29,9 +30,23 @@ def licence_id(text: str) -> str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="A new or empty folder.")
-    parser.add_argument("--format", choices=["imago", "diffusers"], default="imago", help="diffusers: a DDPMPipeline.")
+    formats = "diffusers: a DDPMPipeline. onnx: one graph from noise to images, and a script that needs no torch."
+    parser.add_argument("--format", choices=["imago", "diffusers", "onnx"], default="imago", help=formats)
     parser.add_argument("--license", type=licence_id, metavar="ID", help="For the model card, such as cc-by-4.0.")
     parser.add_argument("--overwrite", action="store_true", help="Replace files of the same names, except inputs.")
+
+
+def check_unmixed(out: Path, new: Path) -> None:
+    """Whatever would pass for a part of the `new` export has to be replaced by it."""
+    from trainer.sampling.sharing import SAMPLES
+    from trainer.storage import diffusers_format, export, text_encoder
+
+    folders = export.AUTOENCODER, text_encoder.FOLDER
+    names = diffusers_format.INDEX, export.WEIGHTS, export.ONNX_GRAPH, export.ONNX_ABOUT, export.ONNX_WEIGHTS, SAMPLES
+    inner = (f"{folder}/*.{suffix}" for folder in folders for suffix in ("json", "safetensors"))
+    for path in (path for pattern in (*names, *folders, *inner) for path in out.glob(pattern)):
+        if not (new / path.relative_to(out)).exists():
+            raise UserError(f"{path} belongs to another kind of model, and would be mixed up with this one")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -43,9 +58,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     from trainer.evaluation.layouts import class_rows, sample_sheet
     from trainer.sampling.sharing import SAMPLES, write_shared
-    from trainer.storage.diffusers_format import INDEX, check_exportable
-    from trainer.storage.export import AUTOENCODER, WEIGHTS
+    from trainer.storage.diffusers_format import check_exportable
 
+    if arguments.format == "onnx":
+        import_onnx()
     model = open_source(arguments)
     if model.config.shareable()["model"]["options"] != model.config.model.options:
         logger.warning("The folders were taken off the paths in --model.options, which the export must not reveal.")
@@ -62,13 +78,13 @@ def run(arguments: argparse.Namespace) -> None:
             sampling: dict[str, Any] = {"guidance": 0} if loses_classes else {}
             samples = pipeline_of(model, arguments).levels(indices, seed=0, **sampling)
             sample_sheet(samples, indices, columns, () if loses_classes else model.classes).save(Path(scratch, SAMPLES))
-        write_shared(model, Path(scratch), as_diffusers, arguments.license, out.name)
+        if arguments.format == "onnx":
+            logger.info("Tracing the model, and checking the result in ONNX Runtime. This can take minutes.")
+        write_shared(model, Path(scratch), arguments.format, arguments.license, out.name, arguments.trust_code)
         files = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
         targets = [out / file.relative_to(scratch) for file in files]
         check_outputs(targets, model_inputs(arguments.source, model), arguments.overwrite, out)
-        for name in (INDEX, WEIGHTS, AUTOENCODER):
-            if (out / name).exists() and not Path(scratch, name).exists():
-                raise UserError(f"{out / name} belongs to another kind of model, and would be mixed up with this one")
+        check_unmixed(out, Path(scratch))
         for file, target in zip(files, targets, strict=True):
             target.parent.mkdir(parents=True, exist_ok=True)
             with replacing(target) as partial:

@@ -1,4 +1,4 @@
-"""A folder to share: the model, in our format or diffusers', with samples and a model card."""
+"""A folder to share: the model, in our format, diffusers' or ONNX, with samples and a model card."""
 
 import json
 import re
@@ -6,13 +6,16 @@ import shutil
 from pathlib import Path
 
 import jinja2
+import torch
 
 from trainer.config.section import format_size
 from trainer.data.ranges import described
+from trainer.sampling.loading import build_pipeline
+from trainer.sampling.steering import ATTRIBUTE_ROWS
 from trainer.storage.copy_history import CopyHistory, CopyRecord, class_tallies, copying_classes
 from trainer.storage.copy_tally import CONFIDENCE_Z, COPY_LIMIT, Tally
 from trainer.storage.diffusers_format import write_pipeline
-from trainer.storage.export import write_export
+from trainer.storage.export import ONNX_SCRIPT, write_export
 from trainer.storage.saved_model import SavedModel
 
 CARD, SAMPLES = "README.md", "samples.png"
@@ -64,19 +67,44 @@ def measurements(model: SavedModel) -> dict[str, object]:
     }
 
 
+def steering_arguments(model: SavedModel) -> str:
+    """For the card's call of `sample`, each after a comma."""
+    options, arguments = model.config.condition, []
+    if options.takes_image:
+        arguments.append('input="input.png"' + (', mask="mask.png"' if options.inpaint else ""))
+    if model.classes:
+        arguments.append("label=model.classes[0]")
+    if options.columns:
+        name, values = next(iter(options.attributes.items()))
+        arguments.append(f"attributes={ {name: values[0]}!r}")
+    if options.text:
+        arguments.append('prompt="what to draw"')
+    return "".join(f", {argument}" for argument in arguments)
+
+
 def write_shared(
-    model: SavedModel, folder: Path, diffusers: bool = False, licence: str | None = None, name: str = "."
+    model: SavedModel,
+    folder: Path,
+    format: str = "imago",
+    licence: str | None = None,
+    name: str = ".",
+    trust_code: bool = False,
 ) -> None:
     """The card shows the folder's samples.png, or else the run's own preview of this step. Its code opens `name`."""
+    diffusers, options = format == "diffusers", model.config.condition
     if diffusers:
         write_pipeline(model, folder)
+    elif format == "onnx":
+        from trainer.sampling.onnx_export.folder import write_onnx  # which needs the extra
+
+        write_onnx(build_pipeline(model, torch.device("cpu"), "fp32", trust_code), folder)
     else:
         write_export(model, folder)
-    has_samples = (
-        folder / SAMPLES
-    ).exists() or model.config.condition.takes_image  # whose previews are the user's images
-    if model.run and model.run.preview(model.step).exists() and not has_samples:
+    # The previews of a model that takes an image show the user's own images.
+    needs_samples = not options.takes_image and not (folder / SAMPLES).exists()
+    if needs_samples and model.run and model.run.preview(model.step).exists():
         shutil.copyfile(model.run.preview(model.step), folder / SAMPLES)
+    (height, width), factor = model.config.image_size, options.upscale or 1
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("trainer.sampling", "."), finalize=as_text, trim_blocks=True
     )
@@ -84,6 +112,7 @@ def write_shared(
         config=model.config.shareable(),
         size=format_size(model.config.image_size),
         ranges=described(model.config.dataset.range or ()),
+        input_ranges=described(options.range or ()),
         step=model.step,
         pins=model.pins,
         # diffusers adds the offset to each timestep, and the last must stay on the schedule.
@@ -92,6 +121,12 @@ def write_shared(
         class_counts=model.class_counts,
         has_samples=(folder / SAMPLES).exists(),
         diffusers=diffusers,
+        format=format,
+        script=Code((folder / ONNX_SCRIPT).read_text(encoding="utf-8")) if format == "onnx" else None,
+        takes_image=options.takes_image,
+        input_size=format_size((height // factor, width // factor)),
+        steering=Code(steering_arguments(model)),
+        attribute_rows=f"{ATTRIBUTE_ROWS:,}",
         licence=licence and Code(licence),
         location=Code(json.dumps(name)),
         z=CONFIDENCE_Z,

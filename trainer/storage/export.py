@@ -17,6 +17,9 @@ from trainer.storage.saved_model import SavedModel
 
 CONFIG, WEIGHTS, AUTOENCODER = "config.json", "model.safetensors", "autoencoder"
 GUIDE = "guide."
+# The files of an ONNX export, whose script names them too.
+ONNX_GRAPH, ONNX_WEIGHTS, ONNX_ABOUT = "model.onnx", "model.onnx.data", "onnx.json"
+ONNX_SCRIPT, ONNX_TOKENIZER = "sample.py", "tokenizer.json"
 
 
 def write_export(model: SavedModel, folder: Path) -> None:
