@@ -15,7 +15,7 @@ from trainer.errors import UserError
 from trainer.storage.saved_model import SavedModel
 from trainer.text import HUB_ID
 
-MODEL_SUBFOLDERS = ("checkpoints", "checkpoints/*", "autoencoder", "unet", "scheduler")
+MODEL_SUBFOLDERS = ("checkpoints", "checkpoints/*", "autoencoder", "text_encoder", "unet", "scheduler")
 
 
 def check_outputs(files: Iterable[Path], inputs: Iterable[Path], overwrite: bool, folder: Path | None = None) -> None:
@@ -89,7 +89,7 @@ def model_inputs(source: str, model: SavedModel) -> Iterator[Path]:
         yield model.run.preview(model.step)
         with suppress(UserError):  # the data may have moved since this checkpoint
             configs.append(model.run.read_config() or model.config)
-    yield from model_files(*{name for config in configs for name in (config.model.autoencoder, config.init)})
-    yield from data_files(
-        *{name for config in configs for name in (config.data, config.held_out, config.dataset.table)}
-    )
+    for config in configs:
+        yield from model_files(config.model.autoencoder, config.condition.encoder, config.init)
+    sources = ((config.data, config.held_out, config.dataset.table, config.condition.image) for config in configs)
+    yield from data_files(*{name for names in sources for name in names})

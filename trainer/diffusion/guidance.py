@@ -31,12 +31,13 @@ def guided_estimate(
 
     The second is classifier-free guidance (Ho and Salimans 2022), and the third autoguidance (Karras et al. 2024).
     """
-    sigmas = x.new_full((len(x),), sigma)
+    sigmas = x.new_full(x.shape[:1], sigma)
     if scale == 1:
         estimate = guided = denoiser(x, sigmas, condition)
     else:
         conditions = concatenated(condition, emptied(condition))
-        estimate, unconditional = denoiser(torch.cat([x, x]), sigmas.repeat(2), conditions).chunk(2)
+        both = denoiser(torch.cat([x, x]), sigmas.repeat(2), conditions)
+        estimate, unconditional = both[: x.shape[0]], both[x.shape[0] :]  # `chunk` and `len` do not export to ONNX
         guided = unconditional.lerp(estimate, scale)
     if guide is None or guide_scale == 1:
         return guided

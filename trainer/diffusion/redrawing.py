@@ -54,7 +54,7 @@ def resampled(
 
 def smoothed_over(images: Tensor, known: Tensor) -> Tensor:
     """Where `known` is 0, the images get the colours around, from ever coarser means of what is known."""
-    if known.all() or not known.any():
+    if max(images.shape[2:]) == 1:  # a test of the mask itself would not export to ONNX
         return images * known
     sums, shares = (F.avg_pool2d(each, 2, ceil_mode=True) for each in (images * known, known))
     coarse = smoothed_over(sums / shares.clamp(min=1e-6), (shares > 0).float())

@@ -89,7 +89,7 @@ class TextEmbedding(nn.Module):
         self.summary = zeroed(nn.Linear(width, width))
 
     def forward(self, features: Tensor) -> Text:
-        tokens = torch.cat([self.first.expand(len(features), 1, -1), self.tokens(features)], dim=1)
+        tokens = torch.cat([self.first.expand(features.shape[0], 1, -1), self.tokens(features)], dim=1)
         is_token = F.pad(features.abs().sum(dim=-1), (1, 0), value=1) > 0
         # The strongest of each feature, since a mean would weaken a word by the length of its caption.
         strongest = (F.relu(tokens) * is_token[..., None]).amax(dim=1)

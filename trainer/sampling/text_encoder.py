@@ -75,10 +75,14 @@ class TextEncoder:
     @torch.no_grad()
     def features(self, ids: Sequence[list[int]]) -> list[Tensor]:
         """(T, D) for each text. They are normalised, since encoders differ widely in scale, and rounded as cached."""
-        padded = pad_sequence([torch.tensor(each or [0]) for each in ids], batch_first=True, padding_value=-1).to(self.device)
-        hidden = self.network(input_ids=padded.clamp(min=0), attention_mask=(padded >= 0).long()).last_hidden_state
-        tokens = F.layer_norm(hidden, hidden.shape[-1:]).half()
+        rows = [torch.tensor(each or [0], device=self.device) for each in ids]
+        padded = pad_sequence(rows, batch_first=True, padding_value=-1)
+        tokens = self.padded_features(padded.clamp(min=0), (padded >= 0).long())
         return [row[: len(each)] for row, each in zip(tokens, ids, strict=True)]
+
+    def padded_features(self, ids: Tensor, is_token: Tensor) -> Tensor:
+        hidden = self.network(input_ids=ids, attention_mask=is_token).last_hidden_state
+        return F.layer_norm(hidden, hidden.shape[-1:]).half()
 
     def encoded(self, prompts: Sequence[str]) -> Tensor:
         """(N, T, D). An empty prompt is no prompt."""

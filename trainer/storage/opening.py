@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 def holds_images(path: Path) -> bool:
     """Any path that exists and is no run, checkpoint, export or pipeline is taken for images."""
-    markers = (MANIFEST, export.WEIGHTS, diffusers_format.INDEX)
+    markers = (MANIFEST, export.WEIGHTS, export.ONNX_ABOUT, diffusers_format.INDEX)
     return path.exists() and not RunFolder(path).is_run() and not any((path / name).exists() for name in markers)
 
 
@@ -41,6 +41,8 @@ def open_model(source: str, best: bool = False, newest: bool = False) -> SavedMo
         return diffusers_format.read_pipeline(path, source)
     if (path / export.CONFIG).exists():
         return export.read_export(path, source)
+    if (path / export.ONNX_ABOUT).exists():
+        raise UserError(f"{source} is an ONNX export, which its own {export.ONNX_SCRIPT} runs; Imago needs the run")
     raise UserError(f"{source} is not a run, a checkpoint, an export or a diffusers pipeline")
 
 
