@@ -79,5 +79,5 @@ def noise_mean(config: Config, pixels: int) -> float:
     """Latents have about twice the spread of pixels, and rectified flow is usually centred on t = ½."""
     mean = 0.0 if config.model.autoencoder or config.diffusion.process == "flow" else -0.8
     if factor := config.condition.upscale:  # it draws only the details under one pixel of its input, at any size
-        return mean - 1.2 + 0.5 * math.log(factor / 4)
+        return mean - 0.5 + 0.5 * math.log(factor / 4)
     return mean + 0.25 * math.log(max(1, pixels / 32**2))
