@@ -14,7 +14,9 @@ import numpy as np
 import pytest
 import tifffile
 from accelerate.commands.launch import launch_command_parser
+from PIL import Image, ImageOps
 
+from tests.support.described import write_encoder
 from tests.support.images import write_shapes
 from tests.support.runs import ROOT, imago
 from trainer.config.flags import fields, flag
@@ -35,6 +37,9 @@ STAND_INS = {
     r"--(minutes|epochs|steps) [\d.]+": "--steps 2",
     r" --(features|statistics) \S+": "",  # tests/commands/test_evaluate.py has stand-ins for those networks
     r" --eval.quality \d+": "",  # tests/training/test_quality.py scores a run
+    r"\b(small|sketches)/": "negatives",
+    r"--condition.text caption": "--condition.text caption --condition.encoder encoder",
+    r"--frames \d+": "--frames 2",
     r"--count \d+": "--count 8",
     r"--size \d+(?!\S)": "--size 8",
     r"sweep=([^,]+)\S*": r"\1",
@@ -91,6 +96,12 @@ def workplace(tmp_path_factory):
     np.save(folder / "fields.npy", np.random.default_rng(0).normal(size=(16, 8, 8, 5)))
     (folder / "scenes").mkdir()
     tifffile.imwrite(folder / "scenes/a.tif", np.random.default_rng(0).integers(4096, size=(40, 40), dtype=np.uint16))
+    write_encoder(folder / "encoder")
+    (folder / "negatives").mkdir()
+    for file in photos.glob("*/*.png"):
+        ImageOps.invert(Image.open(file)).save(folder / "negatives" / file.name)
+    for name in ("photo", "sketch", "hole"):
+        shutil.copyfile(file, folder / f"{name}.png")
     (folder / "sweep").mkdir()
     (folder / "sweep/0.yaml").write_text("data: photos\n")
     return folder

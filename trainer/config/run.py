@@ -81,7 +81,7 @@ class Config(Section):
     compress_gradients: Annotated[bool, Mark.EXECUTION] = False
     """Exchange gradients between ranks in bf16, which halves the traffic."""
     deterministic: Annotated[bool, Mark.EXECUTION] = False
-    """Use deterministic GPU kernels, so that a resumed run is bit-identical there too."""
+    """Use deterministic GPU kernels, which should make a resume bit-identical there too. Not yet run on a GPU."""
     trust_code: Annotated[bool, Mark.UNRECORDED] = False
     """Import the network that a stored model names."""
     dry_run: Annotated[bool, Mark.UNRECORDED, Mark.EVERYDAY] = False
