@@ -64,8 +64,6 @@ def augmentation(config: Config, workload: Workload) -> str:
 def sigma_min(config: Config, workload: Workload) -> float:
     """A briefly trained network leaves more speckle than detail at the lowest noise levels."""
     highest = 0.03 if config.dataset.range else 0.1  # an instrument's own noise is part of its data
-    if config.condition.upscale or config.condition.image:
-        highest = 0.02  # what the input leaves open is mostly fine detail
     return round(min(highest, max(0.005, 0.1 * (1e5 / images_to_see(config, workload)) ** 0.5)), 3)
 
 
