@@ -28,7 +28,8 @@ def draw(axes: Axes, results: dict) -> None:
     for (system, points), marker in zip(sorted(systems.items()), "so^vDPX", strict=False):
         label = TITLES.get(system, f"{system}, as shipped")
         axes.errorbar(*zip(*sorted(points), strict=True), marker=marker, label=label)
-    axes.set(xscale="log", xlabel="seconds, for the whole command", ylabel="KID (lower is better)", ylim=0)
+    axes.set(xscale="log", xlabel="seconds, for the whole command", ylabel="KID (lower is better)")
+    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     axes.set_title(f"{Path(course['data']).parent.name}, {course['size']} px")
     axes.xaxis.set_ticks((30, 100, 300, 1000), ("30", "100", "300", "1,000"))
     axes.xaxis.set_minor_formatter(NullFormatter())
