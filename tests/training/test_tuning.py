@@ -12,14 +12,21 @@ from torch_fidelity.metric_kid import kid_features_to_metric
 
 import trainer
 from tests.support.runs import assert_same_end, imago, metrics, rewind, tiles, train
+from trainer.config.flags import validate
 from trainer.config.model import SamplingConfig
+from trainer.config.run import Plan
 from trainer.evaluation import features
 from trainer.evaluation.tuning import Trial, tuned, vividness
 from trainer.planning import pacing
+from trainer.planning.sizing import Workload
+from trainer.sampling.loading import network_type
 from trainer.storage import hub_models
+from trainer.storage.averages import LONGER
+from trainer.storage.checkpoint import newest_good
 from trainer.storage.opening import open_model
 from trainer.storage.run_folder import RunFolder
 from trainer.training.callbacks import quality
+from trainer.training.callbacks.copy_check import Check
 
 NAMES = "autoguidance", "sigma_min"
 START = SamplingConfig(autoguidance=2, sigma_min=0.1)
@@ -99,6 +106,36 @@ def test_the_choice_goes_with_the_model_and_its_last_pictures(shapes, tmp_path, 
     first, model = tiles(run / "samples/final.png")[0, 0], trainer.load(run, precision="fp32")
     for options, is_shown in (({}, True), ({"sigma_min": 0.1}, False)):
         assert (abs(first - model.pixels([0], **options)[0]).max() <= 1) == is_shown
+
+
+def test_the_chosen_average_is_checked_for_copies_and_handed_out(shapes, tmp_path, decisive, monkeypatch):
+    checked, judge = [], Check.judge
+    monkeypatch.setattr(Check, "judge", lambda *arguments: checked.append(arguments[1:]) or judge(*arguments))
+    run = train(shapes, tmp_path / "run", "--optimizer.decay", 0, "--optimizer.lr", 0.05, "--eval.tune", "ema_length")
+    imago("export", run, "--out", tmp_path / "export")
+    longer = newest_good(run / "checkpoints").tensors(LONGER)
+    for source in (run, tmp_path / "export"):
+        torch.testing.assert_close(open_model(str(source)).weights, longer, rtol=0, atol=0)
+    (samples, labels), model = checked[-1], trainer.load(run, precision="fp32")
+    for options, is_checked in (({}, True), ({"ema_length": 0.05}, False)):
+        first = model.pixels([12], seed=12, label=model.classes[labels[0]], **options)[0]
+        assert (abs(first.astype(int) - samples[0]).max() <= 1) == is_checked
+
+
+def test_an_ema_length_that_was_given_stands(shapes, tmp_path, decisive):
+    model = open_model(str(train(shapes, tmp_path / "run", "--optimizer.ema-length", 0.03)))
+    assert (model.ema_length, model.config.sampling.autoguidance) == (0.03, 3.1)
+
+
+def test_the_ema_length_is_left_out_before_the_other_options(trained):
+    plan = validate(Plan, RunFolder(trained).read_config().options())
+    workload = Workload(1000, 1000, 1, (3, 8, 8), 2, network_type(plan), 1, False, 1e11, 0)
+    found = []
+    for steps in (round(1.1**power) for power in range(200)):
+        names, count = pacing.tuning_plan(plan, workload, steps)
+        assert pacing.tuning_cost(plan, workload, steps, names, count) <= 0.03 * steps * 3 * plan.batch
+        found.append((len(names), count))
+    assert list(dict.fromkeys(found)) == [(0, 0), (3, 256), (4, 256), (4, 512), (4, 1024)]
 
 
 def test_it_is_repeated_after_a_kill_and_gives_way_to_the_user(shapes, tmp_path, decisive):

@@ -13,6 +13,7 @@ KINDS = [module.name for module in pkgutil.iter_modules([str(files("trainer") / 
 # What `auto` comes to at full strength.
 MOST_DROPOUT, MOST_AUGMENTATION = 0.25, 0.5
 PRIMED_AUGMENTATION = 0.05
+LONGEST_EMA = 0.28  # the even average of a whole run has a width of 0.289
 SamplerName = Literal["dpmpp-2m-half", "dpmpp-2m-sde", "dpmpp-2m", "ddim", "heun", "ddpm"]
 
 
@@ -96,3 +97,5 @@ class SamplingConfig(Section):
     """Classifier-free guidance for a model with classes; 1 turns it off."""
     autoguidance: Annotated[float, Field(ge=1), Mark.INHERITED] = 1
     """Push samples away from an earlier stage of the same model; 1 turns it off. The default recipe sets 2.4."""
+    ema_length: Annotated[float, Field(ge=0, le=LONGEST_EMA)] | None = None
+    """Sample from a weight average of this width, made after training; 0 is none. By default --optimizer.ema-length."""

@@ -12,9 +12,11 @@ from pydantic import (
     PositiveInt,
 )
 
+from trainer.config.model import LONGEST_EMA
 from trainer.config.section import Mark, Probability, Section, comma_separated
 
 FEWEST_TO_SCORE = 8
+Tunable = Literal["autoguidance", "guidance", "sigma_min", "ema_length"]
 
 
 class OptimizerConfig(Section):
@@ -35,7 +37,7 @@ class OptimizerConfig(Section):
     """Steps over which the learning rate rises."""
     decay: Annotated[float, Field(ge=0, le=1)] = 0.5
     """Share of the run, at its end, over which the learning rate falls to zero."""
-    ema_length: Annotated[float, Field(gt=0, le=0.28)] | None = None
+    ema_length: Annotated[float, Field(gt=0, le=LONGEST_EMA)] | None = None
     """Width of the weight average, as a share of the steps so far."""
 
 
@@ -90,8 +92,8 @@ class EvalConfig(Section):
     """Images in each measurement; 0 turns it off."""
     quality: Annotated[int, AfterValidator(_enough_to_score)] | None = None
     """Samples for KID and recall at every evaluation; 0 never. By default, as often as fits 3% of the time."""
-    tune: Annotated[tuple[Literal["autoguidance", "guidance", "sigma_min"], ...], BeforeValidator(comma_separated)] = ()
-    """Sampling options to choose by measurement at the end of a long run. The default recipe lists all three."""
+    tune: Annotated[tuple[Tunable, ...], BeforeValidator(comma_separated)] = ()
+    """Sampling options to choose by measurement at the end of a long run. The default recipe lists all four."""
 
 
 class StopConfig(Section):

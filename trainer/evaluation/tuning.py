@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from trainer.config.flags import Options
-from trainer.config.model import SamplingConfig
+from trainer.config.model import LONGEST_EMA, SamplingConfig
 from trainer.evaluation.kid import Kid
 from trainer.storage.copy_history import COPY_LIMIT
 
@@ -59,6 +59,8 @@ def alternatives(name: str, value: float) -> list[float]:
     """A lower and a higher value. A guidance scale counts from 1, where it has no effect."""
     if name == "sigma_min":
         return [float(f"{each:.2g}") for each in (value / 2.5, min(2 * value, 0.5))]
+    if name == "ema_length":
+        return [value / 2, min(2 * value, LONGEST_EMA)]
     return [round(1 + factor * (value - 1), 2) for factor in (0.5, 1.5)]
 
 

@@ -222,26 +222,28 @@ def tunable(config: Plan, workload: Workload) -> list[str]:
         "autoguidance": sampling.autoguidance != 1,
         "guidance": sampling.guidance > 1 and workload.classes and diffusion.label_dropout,
         "sigma_min": sampling.sigma_min and diffusion.process in ("wiener", "edm"),
+        "ema_length": sampling.ema_length != 0,
     }
     return [name for name in has_effect if has_effect[name] and name in config.eval.tune]
 
 
-def tuning_cost(config: Plan, workload: Workload, steps: float, count: int) -> float:
+def tuning_cost(config: Plan, workload: Workload, steps: float, names: list[str], count: int) -> float:
     if not count:
         return 0
-    trials = 1 + 2 * len(tunable(config, workload))
     each = preview_cost(config, workload, count) + scoring_cost(config, workload, count)
     if steps >= safe_steps(config, workload):
         each += search_cost(config, workload, count)
-    return setup_cost(config, workload, count) + trials * each
+    return setup_cost(config, workload, count) + (1 + 2 * len(names)) * each
 
 
-def tuning_count(config: Plan, workload: Workload, steps: float) -> int:
-    """Samples for each setting that a run of so many steps tries at its end; 0 if too few to tell them apart."""
-    if not tunable(config, workload) or workload.distinct_images < FEWEST_IMAGES_TO_TUNE:
-        return 0
-    allowed = TUNING_SHARE * steps * step_cost(config, workload)
-    return next((count for count in TUNING_COUNTS if tuning_cost(config, workload, steps, count) <= allowed), 0)
+def tuning_plan(config: Plan, workload: Workload, steps: float) -> tuple[list[str], int]:
+    """The options that a run of so many steps tries at its end, and the samples for each setting; 0 if too few."""
+    if workload.distinct_images < FEWEST_IMAGES_TO_TUNE:
+        return [], 0
+    names, allowed = tunable(config, workload), TUNING_SHARE * steps * step_cost(config, workload)
+    plans = [(names, count) for count in TUNING_COUNTS]
+    plans += [([name for name in names if name != "ema_length"], TUNING_COUNTS[-1])]  # rather than none
+    return next((plan for plan in plans if plan[0] and tuning_cost(config, workload, steps, *plan) <= allowed), ([], 0))
 
 
 def evaluation_cost(config: Plan, workload: Workload, count: int) -> float:
@@ -256,7 +258,7 @@ def closing_steps(config: Plan, workload: Workload, steps: int, since: int = 0) 
         checks += 1 + last_check_samples(config, workload, steps) // CHECK_SAMPLES
     cost = checks * check_cost(config, workload, CHECK_SAMPLES) + remaining_quality_cost(config, workload, steps, since)
     cost += evaluation_cost(config, workload, config.eval.count or 0)
-    cost += tuning_cost(config, workload, steps, tuning_count(config, workload, steps))
+    cost += tuning_cost(config, workload, steps, *tuning_plan(config, workload, steps))
     return (cost + preview_cost(config, workload, final_count(config, workload, steps))) / step_cost(config, workload)
 
 

@@ -15,10 +15,9 @@ CLASSES_NAMED = 3
 
 
 def sampling_name(options: SamplingConfig) -> str:
-    """Without autoguidance, it is the name that format 2 gave."""
-    return " ".join(
-        map(str, options.model_dump(exclude={"autoguidance"} if options.autoguidance == 1 else None).values())
-    )
+    """An option that is not in use is left out, so that the name is that of the formats before it."""
+    is_unused = {"autoguidance": options.autoguidance == 1, "ema_length": options.ema_length is None}
+    return " ".join(str(value) for name, value in options if not is_unused.get(name))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from trainer.config.flags import Options
 from trainer.errors import UserError
 from trainer.storage import diffusers_format, export
+from trainer.storage.averages import synthesized, tracked_lengths
 from trainer.storage.best import best_step
 from trainer.storage.checkpoint import MANIFEST, Checkpoint, DamagedError, newest_good, published
 from trainer.storage.copy_history import COPY_LIMIT, SAFE_PASSES, CopyHistory, copying_in_scores, sampling_name
@@ -71,10 +72,13 @@ def default_checkpoint(run: RunFolder, may_copy: bool) -> Checkpoint:
 
 def from_checkpoint(checkpoint: Checkpoint) -> SavedModel:
     run = RunFolder(checkpoint.path.resolve().parent.parent)
+    length = checkpoint.config.optimizer.ema_length
+    assert length
+    tracked = {each: checkpoint.tensors(prefix) for prefix, each in tracked_lengths(length).items()}
     return SavedModel(
         config=checkpoint.config,
         classes=tuple(checkpoint.manifest["classes"]),
-        weights=checkpoint.tensors("ema."),
+        weights=tracked[length],
         step=checkpoint.step,
         origin=str(checkpoint.path),
         run=run if run.is_run() else None,
@@ -82,6 +86,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> SavedModel:
         scheduler=checkpoint.manifest.get("scheduler", {}),
         guide=checkpoint.tensors("snapshots.guide."),
         class_counts=checkpoint.manifest.get("class_counts", {}),
+        tracked={each: state for each, state in tracked.items() if state},
     )
 
 
@@ -91,7 +96,10 @@ def as_tuned(model: SavedModel) -> SavedModel:
     row = next((row for row in rows if (row["step"], row.get("sampling")) == (model.step, sampling_name(asked))), {})
     current = (model.run and model.run.read_config()) or model.config
     chosen: Options = {name: value for name, value in tuned_options(row).items() if name in current.eval.tune}
-    return replace(model, config=model.config.with_sampling(chosen), untuned=asked)
+    config = model.config.with_sampling(chosen)
+    if (length := config.sampling.ema_length) is not None:
+        model = replace(model, weights=synthesized(model.tracked, length, config.optimizer.decay))
+    return replace(model, config=config, untuned=asked)
 
 
 def copying_at(history: CopyHistory, step: int) -> str:

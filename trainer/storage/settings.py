@@ -16,6 +16,8 @@ def save_sampling(model: SavedModel, folder: Path, changes: Options) -> None:
     sampling = model.config.with_sampling(changes).sampling.model_dump()
     if sampling["autoguidance"] != 1 and not model.guide:
         raise UserError("this model was trained without a guide, so its autoguidance can only be 1")
+    if not model.tracked and sampling["ema_length"] not in (None, model.ema_length):
+        raise UserError(f"{folder} holds one weight average; save another EMA length into its run, and export that")
     if config := RunFolder(folder).read_config():
         if is_in_use(folder):
             raise UserError(f"{folder} is still training; stop it, or save the settings when it has finished")

@@ -12,6 +12,7 @@ from trainer.config.run import Plan
 from trainer.diffusion.denoiser import Denoiser
 from trainer.errors import UserError
 from trainer.models.network import hidden_matrices
+from trainer.storage.averages import LONGER, tracked_lengths
 from trainer.storage.checkpoint import Checkpoint
 from trainer.training.average import WeightAverage
 from trainer.training.compiler import Compiler
@@ -49,7 +50,7 @@ class Loss(nn.Module):
 
 
 class Learner:
-    """The weights, their average and their optimizer. Nothing in an update waits for the device."""
+    """The weights, their averages and their optimizer. Nothing in an update waits for the device."""
 
     def __init__(
         self,
@@ -63,7 +64,11 @@ class Learner:
         device, options = accelerator.device, plan.optimizer
         self.denoiser, self.objective = denoiser, objective
         self.dropout_keys = use_keyed_dropout(denoiser)
-        self.average = WeightAverage(denoiser.to(device), options.ema_length)
+        self.lengths = tracked_lengths(options.ema_length)
+        self.averages = {
+            prefix: WeightAverage(denoiser.to(device), length) for prefix, length in self.lengths.items() if length
+        }
+        self.average = self.averages["ema."]
         objective.attach(denoiser)
         loss = Loss(denoiser, objective.to(device))
         named = {name.removeprefix("denoiser."): each for name, each in loss.named_parameters() if each.requires_grad}
@@ -83,8 +88,10 @@ class Learner:
         self.differentiate = graphs.replayed(self.gradient)
         self.descend = graphs.replayed(compiler.function(self.descent, same_on_all_ranks=True))
         self.exchange = Exchange(loss, accelerator, uses_ddp=not graphs.is_on, compresses=plan.compress_gradients)
-        self.average.ema_model.load_state_dict(denoiser.state_dict())
+        for average in self.averages.values():
+            average.ema_model.load_state_dict(denoiser.state_dict())
         self.snapshots = Snapshots(self.average.ema_model) if plan.sampling.autoguidance != 1 else None
+        self.tracked = {0.0: denoiser} | {self.lengths[key]: each.ema_model for key, each in self.averages.items()}
 
     def gradient(self, passes: Sequence[Pass]) -> tuple[Gradient, list[tuple[str, Tensor]]]:
         """Summed over the passes, and this rank's losses of each pass."""
@@ -100,7 +107,8 @@ class Learner:
     def descent(self, gradient: Tensor, unused: frozenset[int], passes: int) -> Tensor:
         """All ranks have the same gradient, so they skip the same steps without having to agree."""
         norm = self.optimizer.step(gradient, unused, divisor=self.loss_scale.scale * passes)
-        self.average.update(norm.isfinite())
+        for average in self.averages.values():
+            average.update(norm.isfinite())
         self.loss_scale.update(norm.isfinite())
         return norm
 
@@ -114,13 +122,15 @@ class Learner:
         return [*losses, ("grad_norm", descend(*gradient, len(passes)))]
 
     def copy_main_rank(self) -> None:
-        for tensor in (*self.optimizer.weights, *self.optimizer.buffers(), *self.average.parameters()):
+        averaged = (tensor for average in self.averages.values() for tensor in average.parameters())
+        for tensor in (*self.optimizer.weights, *self.optimizer.buffers(), *averaged):
             torch.distributed.broadcast(tensor.detach(), src=0)
 
     @property
     def modules(self) -> dict[str, nn.Module]:
         """By the prefix of their tensors in a checkpoint."""
-        modules = {"model.": self.denoiser, "ema.": self.average.ema_model, "objective.": self.objective}
+        averages = {prefix: average.ema_model for prefix, average in self.averages.items()}
+        modules = {"model.": self.denoiser, **averages, "objective.": self.objective}
         return modules | ({"snapshots.": self.snapshots} if self.snapshots else {})
 
     def tensors(self) -> dict[str, Tensor]:
@@ -145,7 +155,11 @@ class Learner:
     def load(self, checkpoint: Checkpoint, updates: int) -> None:
         if not self.snapshots and checkpoint.tensors("snapshots.guide."):  # it may be turned on again
             self.snapshots = Snapshots(self.average.ema_model)
+        if LONGER in self.averages and not checkpoint.tensors(LONGER):
+            # The run is older than format 6, and an average cannot begin halfway.
+            del self.averages[LONGER], self.tracked[self.lengths[LONGER]]
         self.load_modules(checkpoint)
         self.optimizer.load_moments(checkpoint.tensors("optimizer."), updates)
-        self.average.step.fill_(updates)
+        for average in self.averages.values():
+            average.step.fill_(updates)
         self.loss_scale.load(checkpoint.manifest["counters"]["loss_scaler"])

@@ -10,7 +10,7 @@ from trainer.config.flags import Options, flag
 from trainer.errors import UserError
 from trainer.evaluation.tuning import Trial, tuned, vividness
 from trainer.hardware import memory_advice
-from trainer.planning.pacing import safe_steps, tunable, tuning_count
+from trainer.planning.pacing import safe_steps, tuning_plan
 from trainer.planning.sizing import Workload
 from trainer.storage.copy_history import sampling_name
 from trainer.storage.run_folder import TUNED, Row
@@ -31,10 +31,11 @@ class Tune(Callback):
     copy_check: CopyCheck
 
     def is_due(self, trainer: Trainer) -> bool:
-        return trainer.is_finished and tuning_count(trainer.plan, self.workload, trainer.step) > 0
+        return trainer.is_finished and tuning_plan(trainer.plan, self.workload, trainer.step)[1] > 0
 
     def run(self, trainer: Trainer) -> Row:
-        plan, count = trainer.plan, tuning_count(trainer.plan, self.workload, trainer.step)
+        plan, (names, count) = trainer.plan, tuning_plan(trainer.plan, self.workload, trainer.step)
+        start = plan.filled({"sampling.ema_length": plan.optimizer.ema_length}).sampling
         may_copy = trainer.step >= safe_steps(plan, self.workload)
 
         def trial_of(options: Options) -> Trial:
@@ -45,7 +46,7 @@ class Tune(Callback):
         with memory_advice("trying sampling options. Pass --eval.tune '' to go without."):
             try:
                 self.scorer.prepare(trainer, count)
-                chosen, first, best = tuned(plan.sampling, tunable(plan, self.workload), trial_of)
+                chosen, first, best = tuned(start, names, trial_of)
             except UserError as error:
                 logger.warning("The sampling options stay as they are: %s.", error)
                 return {}
