@@ -172,7 +172,7 @@ def model_candidates(
         "source": model.origin,
         "step": model.step,
         "seed": seed,
-        "sampling": settings.model_dump(),
+        "sampling": settings.model_dump(exclude_none=True),
         "is_own_sampling": settings == pipeline.config.sampling,
         "copies_of": "the training images" if is_training else others,
     }

@@ -44,7 +44,8 @@ def plan_of(inputs: Inputs, given: Options, is_new: bool, checkpoint: Checkpoint
     if inputs.source:
         plan = with_lower_sigma_min(plan, given, workload)
     if "eval.tune" not in given:  # a value that the user gave stands
-        plan = plan.updated({"eval.tune": [name for name in plan.eval.tune if f"sampling.{name}" not in given]})
+        own = {name.removeprefix("sampling.").removeprefix("optimizer.") for name in given}
+        plan = plan.updated({"eval.tune": [name for name in plan.eval.tune if name not in own]})
     check_network(plan, inputs.network, inputs.codec.stride)
     check_batch(plan, workload.ranks)
     return plan

@@ -19,6 +19,7 @@ from trainer.errors import UserError
 from trainer.extras import import_diffusers
 from trainer.models.codecs import Autoencoder, Codec
 from trainer.models.registry import Constructor, NetworkType
+from trainer.sampling.averages import Averages
 from trainer.sampling.conditions import condition_names, image_channels
 from trainer.sampling.pipeline import Pipeline
 from trainer.sampling.steering import ATTRIBUTE_ROWS, Steering
@@ -112,7 +113,10 @@ def build_pipeline(
     config = config if guide else config.updated({"sampling.autoguidance": 1})
     encoder = TextEncoder(source, model.pins.get("encoder", {}), device) if (source := model.encoder) else None
     denoiser = loaded(untrained, model.weights)
-    return Pipeline(denoiser, codec, config, model.classes, guide, origin=model.origin, steering=Steering(encoder))
+    steering, averages = Steering(encoder), Averages(model.ema_length, model.tracked)
+    return Pipeline(
+        denoiser, codec, config, model.classes, guide, origin=model.origin, steering=steering, averages=averages
+    )
 
 
 def load(

@@ -28,6 +28,7 @@ from trainer.diffusion.guidance import guided_estimate, guided_levels
 from trainer.diffusion.samplers import SAMPLERS, Denoise, levels_visited
 from trainer.errors import NonFiniteSamplesError, UserError
 from trainer.models.codecs import Codec
+from trainer.sampling.averages import Averages
 from trainer.sampling.edit import Edit
 from trainer.sampling.files import Pixels, at_one_size, save_animation
 from trainer.sampling.inputs import Given
@@ -114,6 +115,7 @@ class Pipeline:
     origin: str | None = None
     """The checkpoint or export that it was loaded from."""
     steering: Steering = field(default_factory=Steering)
+    averages: Averages = field(default_factory=Averages, repr=False)
 
     @property
     def device(self) -> torch.device:
@@ -149,7 +151,7 @@ class Pipeline:
         `input` is a file, a folder, a PIL image, an array, or a list of those. A model that learnt to take an image
         is given it. Any other varies it, by a `strength` from 0 to 1, or redraws it only where `mask` is white.
         `tile` makes opposite edges join.
-        `sampler`, `steps`, `sigma_min`, `guidance` and `autoguidance` override the model's own settings.
+        `sampler`, `steps`, `sigma_min`, `guidance`, `autoguidance` and `ema_length` override the model's own settings.
         The images are 8-bit pictures. Of data that kept its depth, `pixels` gives the values.
         """
         edit, attributes = Edit.of(self.config, input, mask, strength, tile), sampling.get("attributes")
@@ -274,11 +276,12 @@ class Pipeline:
     def guided(self, condition: Condition, settings: SamplingConfig, is_told: bool) -> Denoise:
         """The estimate that a sampler follows. Classifier-free guidance needs a condition that `is_told` something."""
         guidance = settings.guidance if is_told and self.config.diffusion.label_dropout else 1
+        denoiser = self.averages.denoiser_at(self.denoiser, settings.ema_length, self.config.optimizer.decay)
         lowest, highest = guided_levels(self.denoiser.process, self.device)
 
         def denoise(x: Tensor, sigma: float) -> Tensor:
             guide = self.guide if lowest <= sigma <= highest else None
-            estimate = guided_estimate(self.denoiser, x, sigma, condition, guidance, guide, settings.autoguidance)
+            estimate = guided_estimate(denoiser, x, sigma, condition, guidance, guide, settings.autoguidance)
             return self.codec.limit(estimate.nan_to_num(torch.nan, torch.nan, torch.nan))  # a clamp would hide ±inf
 
         return denoise

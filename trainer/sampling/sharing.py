@@ -38,7 +38,7 @@ def measurements(model: SavedModel) -> dict[str, object]:
     run = model.run
     row = next((row for row in run.metrics() if row["step"] == model.step), {}) if run else {}
     scores = [score for score in run.scores() if score["step"] == model.step] if run else []
-    scores = [score for score in scores if score["sampling"] == model.config.sampling.model_dump()]
+    scores = [score for score in scores if score["sampling"] == model.config.sampling.model_dump(exclude_none=True)]
     counts: list[tuple[Tally, dict[str, Tally]]] = [
         (Tally.from_figures(score), class_tallies(score))
         for score in scores

@@ -50,6 +50,14 @@ class SavedModel:
     """The run's own sampling options, where `config` has those that were chosen for this checkpoint."""
     class_counts: dict[str, int] = field(default_factory=dict)
     """Of different training images. Formats 1 to 4 do not say."""
+    tracked: dict[float, dict[str, "Tensor"]] = field(default_factory=dict)
+    """Of a checkpoint: the states that `weights` is made from, by their EMA length."""
+
+    @property
+    def ema_length(self) -> float | None:
+        """Of `weights`."""
+        asked = self.config.sampling.ema_length
+        return self.config.optimizer.ema_length if asked is None else asked
 
     @property
     def autoencoder(self) -> str | None:

@@ -19,6 +19,7 @@ from trainer.diffusion.denoiser import Denoiser
 from trainer.errors import StoppedError
 from trainer.models.codecs import Codec
 from trainer.ranks import Ranks
+from trainer.sampling.averages import Averages
 from trainer.sampling.pipeline import Pipeline
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.run_folder import Row
@@ -63,7 +64,8 @@ class Trainer:
         self.stream = Stream(examples, plan.batch, device, share, plan.seed, flip, hiding, self.passes.uniforms)
         self.learner = Learner(denoiser, objective, plan, accelerator, self.compiler, self.graphs)
         guide = self.learner.snapshots.guide if self.learner.snapshots else None
-        self.model = Pipeline(self.learner.average.ema_model, codec, plan, classes, guide)
+        averages = Averages(plan.optimizer.ema_length, self.learner.tracked)
+        self.model = Pipeline(self.learner.average.ema_model, codec, plan, classes, guide, averages=averages)
         """Samples from the averaged weights."""
         self.step = self.first_step = 0
         self.losses, self.schedule, self.clock = Losses(), Schedule(), Clock()
