@@ -18,8 +18,8 @@ every_format = pytest.mark.parametrize(
 )
 
 
-def assert_samples(source, expected):
-    samples = np.concatenate(trainer.load(source, precision="fp32").pixels(range(4), seed=0), axis=1)
+def assert_samples(source, expected, **told):
+    samples = np.concatenate(trainer.load(source, precision="fp32").pixels(range(4), seed=0, **told), axis=1)
     assert np.abs(samples.astype(int) - np.asarray(Image.open(expected))).max() <= 2
 
 
@@ -56,3 +56,14 @@ def test_a_config_repeats_its_run(stored, tmp_path):
     assert losses(tmp_path) == pytest.approx(losses(stored / "run"), rel=1e-3)
     ours, theirs = (RunFolder(run).read_config().updated({"data": None}) for run in (tmp_path, stored / "run"))
     assert ours == theirs
+
+
+def test_a_run_with_pairs_attributes_and_text_resumes_and_its_export_gives_its_samples(tmp_path):
+    stored = STORED / "6/steered"
+    run, encoder = shutil.copytree(stored / "run", tmp_path / "run"), stored / "export/text_encoder"
+    places = "--data", stored / "photos.zip", "--condition.image", stored / "negatives.zip"
+    imago("train", "--out", run, *places, "--condition.encoder", encoder)
+    assert losses(run) == pytest.approx(losses(stored / "run"), rel=1e-3)
+    told = {"input": stored / "input.png", "prompt": "a red disc", "attributes": {"weight": 3}}
+    for source in (run, stored / "export"):
+        assert_samples(source, stored / "expected.png", **told)

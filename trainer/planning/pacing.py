@@ -65,9 +65,14 @@ def largest_share(workload: Workload, count: int) -> int:
     return rounds * size + min(size, rest)
 
 
+def is_told(config: Plan, workload: Workload) -> bool:
+    """Whether the model has anything that classifier-free guidance can hide."""
+    return bool(workload.classes or config.condition.cell_columns)
+
+
 def preview_cost(config: Plan, workload: Workload, count: int) -> float:
     sampling, count = config.sampling, largest_share(workload, count)
-    passes = 1 + (workload.classes > 0 and sampling.guidance != 1) + GUIDED_SHARE * (sampling.autoguidance != 1)
+    passes = 1 + (is_told(config, workload) and sampling.guidance != 1) + GUIDED_SHARE * (sampling.autoguidance != 1)
     calls = sampling.steps * passes * (1 + (sampling.sampler == "heun"))
     decoding = DECODER_FLOPS_PER_PIXEL * math.prod(config.image_size) if config.model.autoencoder else 0
     return calls * passes_per_call(config, workload, count) + cost_of_flops(config, workload, count * decoding)
@@ -220,7 +225,7 @@ def tunable(config: Plan, workload: Workload) -> list[str]:
     sampling, diffusion = config.sampling, config.diffusion
     has_effect = {
         "autoguidance": sampling.autoguidance != 1,
-        "guidance": sampling.guidance > 1 and workload.classes and diffusion.label_dropout,
+        "guidance": sampling.guidance > 1 and is_told(config, workload) and diffusion.label_dropout,
         "sigma_min": sampling.sigma_min and diffusion.process in ("wiener", "edm"),
         "ema_length": sampling.ema_length != 0,
     }
@@ -248,7 +253,8 @@ def tuning_plan(config: Plan, workload: Workload, steps: float) -> tuple[list[st
 
 def evaluation_cost(config: Plan, workload: Workload, count: int) -> float:
     errors = math.ceil(ERROR_CALLS / workload.ranks) * passes_per_call(config, workload, count)
-    return errors + (check_cost(config, workload, count) if is_searched_quickly(workload) else 0)
+    is_searched = is_searched_quickly(workload) and not config.condition.takes_image
+    return errors + (check_cost(config, workload, count) if is_searched else 0)
 
 
 def closing_steps(config: Plan, workload: Workload, steps: int, since: int = 0) -> float:
@@ -256,7 +262,8 @@ def closing_steps(config: Plan, workload: Workload, steps: int, since: int = 0) 
     checks = sum(step > since for step in check_steps(config, workload, steps))
     if ends_with_check(config, workload, steps):
         checks += 1 + last_check_samples(config, workload, steps) // CHECK_SAMPLES
-    cost = checks * check_cost(config, workload, CHECK_SAMPLES) + remaining_quality_cost(config, workload, steps, since)
+    cost = 0 if config.condition.takes_image else checks * check_cost(config, workload, CHECK_SAMPLES)
+    cost += remaining_quality_cost(config, workload, steps, since)
     cost += evaluation_cost(config, workload, config.eval.count or 0)
     cost += tuning_cost(config, workload, steps, *tuning_plan(config, workload, steps))
     return (cost + preview_cost(config, workload, final_count(config, workload, steps))) / step_cost(config, workload)

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.errors import UserError
 
-FORMAT = 5
+FORMAT = 6
 """The version of all three. tests/storage/formats holds samples of each version."""
 
 

@@ -116,6 +116,9 @@ def announce(model: SavedModel) -> None:
     if model.run is None:
         logger.info("Using %s", model.origin)
         return
+    if model.config.condition.takes_image:
+        logger.info("Using %s\nCopying is not measured for a model that is given an image.", model.origin)
+        return
     history = CopyHistory.of(model.run, model.untuned or model.config.sampling, bool(model.classes))
     steps = list(published(model.run.checkpoints))
     newest, surprises = max(steps, default=model.step), []

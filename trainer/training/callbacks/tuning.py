@@ -36,7 +36,7 @@ class Tune(Callback):
     def run(self, trainer: Trainer) -> Row:
         plan, (names, count) = trainer.plan, tuning_plan(trainer.plan, self.workload, trainer.step)
         start = plan.filled({"sampling.ema_length": plan.optimizer.ema_length}).sampling
-        may_copy = trainer.step >= safe_steps(plan, self.workload)
+        may_copy = trainer.step >= safe_steps(plan, self.workload) and not plan.condition.takes_image
 
         def trial_of(options: Options) -> Trial:
             samples = self.scorer.draw(trainer, count, options)
