@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
+import torch
 
 from trainer.data.batches import Examples
 from trainer.data.order import evenly_spaced
@@ -81,14 +82,26 @@ class Overfitting(Evaluate):
     """A model that is given an image is meant to come near a real one, so its errors steer it instead of its copies."""
 
     has_state = True  # the regularisation that it sets, which a checkpoint has from before
+    untrained_gap: float | None = None
 
     def run(self, trainer: Trainer) -> Row:
         row = super().run(trainer)
         may_rise = trainer.plan.is_steered and trainer.regularization < 1 and not trainer.is_finished
-        # With no image held out nothing can be told, and so few images are soon memorised.
-        has_gap = row and row.get("held_out_error", math.inf) > OVERFIT_GAP * row["train_error"]
-        if may_rise and has_gap and is_checked(trainer, self.workload):
+        if may_rise and row and is_checked(trainer, self.workload) and self.overfits(trainer, row):
             trainer.regularize(min(1.0, max(FIRST_STRENGTH, 2 * trainer.regularization)))
             message = "Step %d: the model may be overfitting, so regularisation rises to %.0f%%."
             logger.info(message, trainer.step, 100 * trainer.regularization)
         return row
+
+    def overfits(self, trainer: Trainer, row: Row) -> bool:
+        """Some images are simply harder than others, which the errors without the network show."""
+        if "held_out_error" not in row:
+            return True  # nothing can be told, and so few images are soon memorised
+        if self.untrained_gap is None:
+            with trainer.model.denoiser.network.register_forward_hook(lambda *call: torch.zeros_like(call[-1])):
+                self.untrained_gap = gap_in(untrained) if (untrained := self.measure(trainer)) else 1
+        return gap_in(row) > OVERFIT_GAP * self.untrained_gap
+
+
+def gap_in(row: Row) -> float:
+    return row["held_out_error"] / row["train_error"]
