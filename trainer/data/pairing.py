@@ -19,12 +19,30 @@ def parsed(name: str) -> Name:
     return tuple(SUFFIX.sub("", composed(name).replace("\\", "/").removeprefix("./")).split("/"))
 
 
-def without_common_words(names: Sequence[Name]) -> list[Name]:
-    """`cell_007_mask` and `img7x4` are both `7`, if all names of their source have the other words."""
-    words = [re.findall(r"\d+|[^\W\d_]+", name[-1]) for name in names]
-    common = set(words[0]).intersection(*words)
-    kept = (" ".join(word.lstrip("0") or "0" for word in own if word not in common) for own in words)
+def words_of(name: Name) -> list[str]:
+    return re.findall(r"\d+|[^\W\d_]+", name[-1])
+
+
+def common_words(names: Sequence[Name]) -> set[str]:
+    return set(words_of(names[0])).intersection(*map(words_of, names))
+
+
+def without_words(names: Sequence[Name], dropped: set[str]) -> list[Name]:
+    """And without leading zeros."""
+    kept = (" ".join(word.lstrip("0") or "0" for word in words_of(name) if word not in dropped) for name in names)
     return [(*name[:-1], stem) for name, stem in zip(names, kept, strict=True)]
+
+
+def spellings(ours: Sequence[str], theirs: Sequence[str]) -> Iterator[list[list[Name]]]:
+    """Of both sources' names, from the strictest on. In the last, `cell_007_mask` and `img7x4` are both `7`."""
+    yield [[(name,) for name in each] for each in (ours, theirs)]
+    yield (names := [[*map(parsed, each)] for each in (ours, theirs)])
+    common = [*map(common_words, names)]
+    used = [{word for name in each for word in words_of(name)} for each in names]
+    marks = [{word for word in own - other if word.isalpha()} for own, other in zip(common, used[::-1], strict=True)]
+    yield [*map(without_words, names, marks)]
+    if min(map(len, names)) > 1:  # a lone name has all its words in common
+        yield [*map(without_words, names, common)]
 
 
 def unique_matches(ours: Sequence[Name], theirs: Sequence[Name], key: Callable[[Name], Hashable]) -> np.ndarray:
@@ -45,9 +63,9 @@ def matched(ours: Sequence[str], theirs: Sequence[str]) -> np.ndarray:
         return best
 
     def attempts() -> Iterator[np.ndarray]:
-        for tidied in (list, without_common_words):
-            names = [tidied([*map(parsed, each)]) for each in (ours, theirs)]
-            for depth in (0, *range(MOST_DEPTH, 0, -1)):
+        for names in spellings(ours, theirs):
+            deepest = max(len(name) for each in names for name in each)
+            for depth in (0, *range(min(MOST_DEPTH, deepest - 1), 0, -1)):
                 yield unique_matches(names[0], names[1], partial(ending, depth))
 
     for found in attempts():

@@ -76,6 +76,8 @@ def named_data(ranks: Ranks, config: Config, request: Request) -> RunData:
         if not config.condition.image:
             raise UserError("--condition.image is for a model that was trained on pairs")
         options |= given_options({"condition.image": request.pairs}, None)
+    elif config.condition.pairing == "column":
+        options.pop("dataset.image_column", None)  # the other column keeps its name too
     elif config.condition.pairing == "name":
         raise UserError("this model works on pairs, so name the inputs that go with --data as --condition.image")
     named = config.updated(options | request.dataset | {"data": request.data, "held_out": 0})

@@ -20,6 +20,7 @@ from trainer.data.patches import Neighbours
 from trainer.data.prepare import prepare
 from trainer.data.recovery import Origin
 from trainer.data.selection import Part, Selection, fingerprint_of, select
+from trainer.data.sources.columns import IMAGE_FLAG
 from trainer.errors import UserError
 from trainer.evaluation.class_risk import ClassRisk
 from trainer.ranks import Ranks
@@ -33,7 +34,7 @@ from trainer.run.conditions import (
     require_columns,
     write_cells,
 )
-from trainer.run.pairs import pair_origin, paired_rows, pairing_of
+from trainer.run.pairs import pair_origin, paired_rows, pairing_of, report_spare
 from trainer.run.recall import recall
 from trainer.storage.saved_model import Pins
 
@@ -91,13 +92,20 @@ def chosen_pairs(
     """For the data and for the held-out source: the set of their pairs, and each image's row in it, or -1."""
     config = config.updated({"condition.pairing": pairing_of(str(config.condition.image), images)})
     origin = pair_origin(config, Origin(config.data, config.image_size, config.dataset))
-    pairs = held_pairs = prepared(ranks, origin.source, origin.size, origin.options)
+    try:
+        pairs = held_pairs = prepared(ranks, origin.source, origin.size, origin.options)
+    except UserError as error:
+        if config.condition.pairing != "column":
+            raise
+        reason = str(error).replace(IMAGE_FLAG, "--condition.image")
+        raise UserError(f"--condition.image {config.condition.image} is no folder, and as a column: {reason}") from None
     rows = held_rows = ranks.from_main(partial(paired_rows, config, images, pairs))
     if held_origin:
         origin = pair_origin(with_pairs_of(images, pairs, config), held_origin)
         is_shared = config.condition.pairing == "name"
         held_pairs = pairs if is_shared else prepared(ranks, origin.source, origin.size, origin.options)
         held_rows = ranks.from_main(partial(paired_rows, config, held_images, held_pairs, rows if is_shared else None))
+    ranks.from_main(partial(report_spare, config, pairs, np.append(rows, held_rows)))
     return [(pairs, rows), (held_pairs, held_rows)]
 
 

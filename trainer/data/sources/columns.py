@@ -19,7 +19,9 @@ IMAGE_FLAG = "--dataset.image-column"
 
 
 class SeveralColumnsError(UserError):
-    columns: Sequence[str]
+    def __init__(self, message: str, columns: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.columns = columns
 
 
 def plain(column: str) -> str:
@@ -40,9 +42,8 @@ def choose_column(
         if not candidates:
             raise UserError(f"{table} has no column {wanted!r}. Give {flag} one of: {listed(columns)}")
     if len(candidates) > 1:
-        error = SeveralColumnsError(f"{table} has several columns that fit. Give {flag} one of: {listed(candidates)}")
-        error.columns = candidates
-        raise error
+        message = f"{table} has several columns that fit. Give {flag} one of: {listed(candidates)}"
+        raise SeveralColumnsError(message, candidates)
     return candidates[0] if candidates else None
 
 

@@ -51,9 +51,10 @@ def wanted_field(survey: Survey, options: DatasetConfig) -> str | None:
     is_pattern = 2 * count > survey.fields.total() and (count > 1 or any("." not in field for field in fields))
     if options.image_column in fields or len(fields) < 2 or not is_pattern or options.layout != "auto":
         return options.image_column if any(options.image_column in each for each in survey.fields) else None
-    raise UserError(
+    raise columns.SeveralColumnsError(
         f"most names come with several images. Give {columns.IMAGE_FLAG} one of: {listed(fields)}; "
-        f"or {AS_CLASSES} to read them all"
+        f"or {AS_CLASSES} to read them all",
+        fields,
     )
 
 
