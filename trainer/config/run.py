@@ -174,6 +174,10 @@ class Config(Section):
         shared["condition"]["attributes"] = self.condition.attributes  # a category is no path, whatever it looks like
         return shared
 
+    def tracked(self) -> dict[str, Any]:
+        """For W&B and MLflow. A column's values are cells of the user's table, which only the model needs."""
+        return self.updated({"condition.attributes": {}}).shareable()
+
 
 class Plan(Config):
     """A config with its open options settled. Only the steps of a budget in minutes are left, until they are timed."""

@@ -83,7 +83,7 @@ class WandbWriter:
         return wandb.Api(timeout=SECONDS_TO_CONNECT).run(self.run.path)
 
     def record_config(self, config: Config) -> None:
-        self.run.config.update(config.shareable(), allow_val_change=True)
+        self.run.config.update(config.tracked(), allow_val_change=True)
 
     def log(self, row: Row, pictures: dict[str, Path]) -> None:
         """Leaves out what W&B has already, so the whole history can be offered again."""

@@ -63,7 +63,7 @@ class Tracker(Callback):
         self.tracker.start()
         if not earlier:
             self.package.set_tag("imago_run", self.run_id)
-            self.tracker.store_init_configuration(flatten(trainer.plan.shareable(), Config))
+            self.tracker.store_init_configuration(flatten(trainer.plan.tracked(), Config))
 
     def log(self, trainer: Trainer, row: Row) -> None:
         figures, step = titled(row, trainer.plan), row["step"]
