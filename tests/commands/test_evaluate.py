@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image, ImageFilter
 from torch_fidelity import FeatureExtractorInceptionV3
-from transformers import Dinov2Config, Dinov2Model
 
+from tests.support.features import write_dinov2
 from tests.support.images import write_shapes
 from tests.support.runs import QUIET, completed, imago, launch_command, refusal, tiles
 from trainer.evaluation import features
@@ -21,11 +21,7 @@ from trainer.storage.run_folder import RunFolder
 
 @pytest.fixture(scope="module")
 def tiny_dinov2(tmp_path_factory):
-    torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("dinov2")
-    config = Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.3)
-    Dinov2Model(config).save_pretrained(folder)
-    return folder
+    return write_dinov2(tmp_path_factory.mktemp("dinov2"))
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ import torch
 
 import trainer
 from tests.support.described import write_described, write_encoder
+from tests.support.features import write_dinov2
+from tests.support.images import write_shapes
 from tests.support.runs import assert_same_end, imago, refusal, rewind, train
 from tests.support.runs import options as arguments
-from trainer.data.attributes import MISSING, as_cells, positions, values_of, weights
+from trainer.data.attributes import MISSING, as_cells, asked_positions, positions, values_of, weights
 from trainer.diffusion.condition import Parts
 from trainer.sampling.steering import attributes_of
 
@@ -147,3 +150,26 @@ def test_caption_files_are_a_column_and_bad_text_is_refused(shapes, encoder, tmp
         file.with_suffix(".txt").write_text("un disque rouge\n")
     assert "cannot read 100% of the captions" in refused(data, "--condition.text", "caption")
     assert "lean U-Net" in refused(data, "--condition.text", "caption", "--model.kind", "blog")
+
+
+def test_compare_says_when_a_model_had_no_prompts(by_columns, by_text, tmp_path, capsys):
+    imago("export", by_text, "--out", tmp_path / "export")
+    run = Path(by_columns.origin).parents[1]
+    imago("compare", run, tmp_path / "export", "--weights", write_dinov2(tmp_path / "dinov2"), "--count", 8)
+    assert "export had no prompts" in capsys.readouterr().out
+
+
+def test_trackers_get_the_names_of_the_columns_and_not_their_cells(by_columns):
+    assert "red" in str(by_columns.config.shareable()["condition"])
+    assert by_columns.config.tracked()["condition"]["attributes"] == {}
+
+
+def test_a_truth_value_is_taken_in_any_case():
+    known = {"json": ["false", "true"], "excel": ["FALSE", "TRUE"]}
+    assert asked_positions(known, {"json": "True", "excel": True}).tolist() == [1, 1]
+
+
+def test_held_out_images_without_cells_are_remarked_on(described, tmp_path, capsys):
+    held = write_shapes(tmp_path / "held", 4, seed=1)
+    train(described / "photos", tmp_path / "run", "--condition.columns", "weight", "--held-out", held, "--steps", 1)
+    assert "No held-out image has a weight" in capsys.readouterr().err

@@ -14,10 +14,15 @@ import trainer
 from tests.support.described import write_described
 from tests.support.runs import assert_same_end, imago, metrics, refusal, rewind, tiles, train
 from tests.support.runs import options as arguments
+from trainer.config.precedence import new_config
 from trainer.data.degradation import MASK_DRAWS, random_masks, shrunk
 from trainer.data.pairing import matched, matched_patches
 from trainer.diffusion.linear_estimate import LinearEstimate
+from trainer.errors import UserError
 from trainer.evaluation.fidelity import psnr, ssim
+from trainer.ranks import Ranks
+from trainer.run.reference import Request, named_data
+from trainer.run.run_data import RunData
 from trainer.storage.run_folder import RunFolder
 from trainer.tracking.wandb_content import pictures_of
 
@@ -63,12 +68,20 @@ def test_pairs_come_from_a_column_a_cell_a_subfolder_or_an_array(described, tmp_
         rows = ([each.relative_to(described) for each in pair] for pair in zip(photos, negatives, strict=True))
         csv.writer(file).writerows([["file_name", "sketch"], *rows])
     arrays = [np.stack([*map(Image.open, files)]) for files in (photos, negatives)]
+    (fields := tmp_path / "fields").mkdir()
+    for photo, negative in zip(photos, negatives, strict=True):
+        shutil.copy(photo, fields / f"{photo.stem}.target.png")
+        shutil.copy(negative, fields / f"{photo.stem}.input.png")
     cases = [(tmp_path / "pairs.parquet", "sketch"), (listed, "sketch"), (plain, plain / "negatives"), arrays]
+    cases.append((fields, "input.png"))
     for number, (data, pairs) in enumerate(cases):
         for steps in (2, 3):  # begun, and then resumed
             clean, given = seen(data, tmp_path / f"run{number}", condition={"image": pairs}, steps=steps)
             assert clean.mean() > 0.3  # no negative is trained on
             torch.testing.assert_close(given, -clean, atol=0.03, rtol=0)
+    request = Request(str(tmp_path / "pairs.parquet"), {})
+    named = named_data(Ranks(), RunFolder(tmp_path / "run0").read_config(), request).train  # as `evaluate --data` does
+    assert named.gather().float().mean() > 170 > named.paired.gather().float().mean()
 
 
 @pytest.mark.parametrize(
@@ -80,10 +93,61 @@ def test_pairs_come_from_a_column_a_cell_a_subfolder_or_an_array(described, tmp_
         (["caf\u00e9.png", "x.png"], ["cafe\u0301.JPG", "y.png"], [0, -1]),
         (["1.png", "4.png"], ["0004x4.png", "0001x4.png"], [1, 0]),
         (["cat.png"], ["dog.png", "cow.png"], [-1]),
+        (["photo_7.png"], ["8_mask.png", "7_mask.png"], [1]),
+        (["12.png"], ["3.png"], [-1]),
+        (["val_1.png", "val_2.png"], ["train_1_mask.png", "val_2_mask.png", "val_1_mask.png"], [2, 1]),
+        (["1.png", "2.png"], ["1.jpg", "1.png", "2.jpg", "2.png"], [1, 3]),
+        (["a/1.jpg", "b/1.png"], ["b/1.jpg", "a/1.png"], [1, 0]),
     ],
 )
 def test_names_pair_only_where_they_leave_no_doubt(ours, theirs, expected):
     assert matched(ours, theirs).tolist() == expected
+
+
+def write_numbered(photos, negatives, count, seed):
+    """Every split counts from 0, as those of pix2pix do."""
+    for number, pixels in enumerate(np.random.default_rng(seed).integers(256, size=(count, 8, 8, 3), dtype=np.uint8)):
+        for folder, image in ((photos, pixels), (negatives, 255 - pixels)):
+            folder.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(folder / f"{number}.png")
+
+
+def true_pairs(data, pairs, held_out):
+    """How many there are to train on and to hold out."""
+    options = {"data": str(data), "condition.image": str(pairs), "held_out": str(held_out), "dataset.labels": False}
+    chosen = RunData.chosen(Ranks(), new_config(options | {"size": 8}))
+    for examples in (chosen.train, chosen.held_out):
+        assert torch.equal(examples.paired.gather(), 255 - examples.gather())
+    return len(chosen.train), len(chosen.held_out)
+
+
+def test_splits_whose_files_have_the_same_names_keep_their_own_pairs(tmp_path, caplog):
+    photos, edges = tmp_path / "photos", tmp_path / "edges"
+    for split, count in (("train", 12), ("val", 5)):
+        write_numbered(photos / split, edges / split, count, seed=count)
+    assert true_pairs(photos, edges, "split:val") == (12, 5) and "Not used" not in caplog.text
+    (edges / "train/3.png").unlink()
+    assert true_pairs(photos / "train", edges, photos / "val") == (11, 5)
+    (photos / "train/2.png").unlink()
+    with pytest.raises(UserError, match="--held-out N"):
+        true_pairs(photos / "train", edges / "train", photos / "val")
+
+
+def test_a_cell_names_a_file_from_the_folder_of_its_table(tmp_path):
+    for split, count in (("train", 12), ("test", 5)):
+        write_numbered(tmp_path / split / "images", tmp_path / split / "masks", count, seed=count)
+        rows = "".join(f"images/{number}.png,masks/{number}.png\n" for number in range(count))
+        (tmp_path / split / "metadata.csv").write_text(f"file_name,mask\n{rows}")
+    assert true_pairs(tmp_path, "mask", "split:test") == (12, 5)
+
+
+def test_rows_that_may_be_shifted_are_refused(tmp_path):
+    write_numbered(photos := tmp_path / "photos", tmp_path / "negatives", 12, seed=0)
+    images = np.stack([*map(Image.open, sorted(photos.iterdir()))])  # 0, 1, 10, 11, 2
+    pairs = [(photos, 255 - images, "in the same way"), (images[1:], 255 - images, "there are 11 and 12")]
+    for data, given, cause in (*pairs, (images, "sketch", "sketch is no folder")):
+        with pytest.raises(UserError, match=cause):
+            trainer.fit(data, out=tmp_path / "run", condition={"image": given}, **QUICK)
 
 
 def test_patches_of_images_of_different_sizes_are_no_pairs():
@@ -195,3 +259,25 @@ def test_overfitting_raises_the_regularisation_and_a_resume_repeats_that(shapes,
     rewind(shutil.copytree(tmp_path / "whole", tmp_path / "resumed"), 91)
     trainer.fit(few, out=tmp_path / "resumed", **options)
     assert_same_end(tmp_path / "resumed", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("overfits", [False, True])
+def test_harder_held_out_images_are_no_sign_of_overfitting(shapes, tmp_path, overfits):
+    few, held = tmp_path / "few", tmp_path / "held"
+    shutil.copytree(shapes / "disc", few, ignore=lambda _, names: sorted(names)[6:])
+    if overfits:
+        held = shapes / "square"
+    else:
+        write_numbered(held, tmp_path / "unused", 4, seed=0)
+    options = QUICK | {"steps": 100, "condition": {"inpaint": True}, "optimizer": {} if overfits else {"lr": 1e-12}}
+    trainer.fit(few, out=tmp_path / "run", held_out=held, **options)
+    last = metrics(tmp_path / "run")[-1]
+    assert last["held_out_error"] > 1.2 * last["train_error"] and bool(last["regularization"]) == overfits
+
+
+def test_models_of_different_inputs_are_not_compared(paired, shapes, tmp_path, capsys):
+    upscaler = train(shapes, tmp_path / "upscaler", "--condition.upscale", 2, "--steps", 1)
+    assert "different kinds of input" in refusal("compare", paired, upscaler)
+    capsys.readouterr()
+    imago("settings", upscaler, "--steps", 3)
+    assert "Copying" not in capsys.readouterr().err

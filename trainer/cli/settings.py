@@ -27,6 +27,9 @@ def run(arguments: argparse.Namespace) -> None:
         save_sampling(model, Path(arguments.source).expanduser(), changes)
         model, source = open_model(arguments.source), shlex.quote(arguments.source)
         again = f"imago train --out {source}" if model.run else f"imago evaluate {source} --data DATA"
-        logger.warning("Saved. Copying was measured with the old settings; `%s` measures it with these.", again)
+        if model.config.condition.takes_image:
+            logger.info("Saved.")
+        else:
+            logger.warning("Saved. Copying was measured with the old settings; `%s` measures it with these.", again)
     settings = model.config.sampling.model_dump(exclude_none=True)
     print(" ".join(f"{flag(name)} {value}" for name, value in settings.items()))

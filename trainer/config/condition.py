@@ -50,6 +50,11 @@ class ConditionConfig(Section):
         return bool(self.image or self.upscale or self.inpaint)
 
     @property
+    def image_kind(self) -> tuple[bool, int | None, bool]:
+        """Equal for models that are given the same sort of image."""
+        return bool(self.image), self.upscale, self.inpaint
+
+    @property
     def cell_columns(self) -> tuple[str, ...]:
         """The columns whose cells the model is told."""
         return tuple(dict.fromkeys((*self.columns, self.text) if self.text else self.columns))

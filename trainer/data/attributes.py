@@ -67,7 +67,9 @@ def asked_positions(attributes: Attributes, asked: Mapping[str, object]) -> np.n
         if (values := attributes.get(name)) is None:
             known = f"its attributes are {listed(attributes)}" if attributes else "it was trained with none"
             raise UserError(f"the model has no attribute {name!r}; {known}")
-        text = str(value).lower() if isinstance(value, bool) and str(value) not in values else str(value).strip()
+        text = str(value).strip()
+        if text.lower() in ("true", "false") and text not in values:  # each tool that writes a table has its own case
+            text = next((str(each) for each in values if str(each).lower() == text.lower()), text)
         found[name] = positions(values, [text])[0]
         if not isinstance(values[0], str):
             if found[name] == MISSING or not values[0] <= number_in(text) <= values[-1]:  # type: ignore[operator]

@@ -89,6 +89,10 @@ def comparison_table(results: Sequence[Result]) -> str:
         )
         if "psnr" in result:
             remarks.append(f"{result['name']} has {fidelity(result)}.")
+        if result.get("has_prompts") is False:
+            remarks.append(
+                f"{result['name']} had no prompts, as no captions were at hand. Those bring out more copies."
+            )
         if result["copying_classes"] or (tally and tally.is_copying):
             where = f" in {listed([*map(repr, result['copying_classes'])], 5)}" if result["copying_classes"] else ""
             remarks.append(f"{result['name']} copies its training images{where}, which flatters its scores.")

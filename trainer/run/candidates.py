@@ -113,9 +113,10 @@ def with_cases(ranks: Ranks, pipeline: Pipeline, data: RunData, request: Request
     """Its samples get the conditions of real examples: inputs that it has not seen, or the captions that it has."""
     config, encoder = pipeline.config, pipeline.steering.encoder
     options, cells = config.condition, data.train_conditions.cells
-    if not options.takes_image and not (cells and all(map(any, cells.values()))):
+    has_cells = bool(options.cell_columns) and all(any(cells.get(name, ())) for name in options.cell_columns)
+    if not (options.takes_image or has_cells):
         return pipeline
-    data = described(ranks, data, config, encoder) if cells else data
+    data = described(ranks, data, config, encoder) if has_cells else data
     cases = data.distinct_train if request.data or not options.takes_image else data.held_out
     cases = replace(cases, labels=relabelled(cases.labels, data.selection.classes, pipeline.classes))
     if options.takes_image:
@@ -177,7 +178,7 @@ def model_candidates(
         "copies_of": "the training images" if is_training else others,
     }
     if model.config.condition.text:
-        description["has_prompts"] = pipeline.steering.cases is not None
+        description["has_prompts"] = bool(pipeline.steering.cases and pipeline.steering.cases.captions)
 
     def draw(indices: np.ndarray) -> np.ndarray:
         return pipeline.levels(indices.tolist(), seed, **sampling)

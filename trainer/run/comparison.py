@@ -39,6 +39,8 @@ def check_comparable(entries: Sequence[Entry]) -> None:
 
     if len({entry.model.config.condition.takes_image for entry in entries}) > 1:
         raise UserError("a model that takes an image does not compare with one that draws from nothing")
+    if len({entry.model.config.condition.image_kind for entry in entries}) > 1:
+        raise UserError("these models take different kinds of input, so their scores would not compare")
     if other := next((entry for entry in entries if shape(entry) != shape(entries[0])), None):
         raise UserError(
             f"{entries[0].name} draws {shape(entries[0])} and {other.name} {shape(other)}, so their scores would not "

@@ -57,11 +57,15 @@ def data_notes(data: RunData) -> list[str]:
 def empty_cells(data: RunData) -> list[str]:
     total = counted(len(data.listed_train), "training image")
     counts = {name: sum(not cell for cell in cells) for name, cells in data.train_conditions.cells.items()}
-    return [
+    untold = [name for name, cells in data.held_conditions.cells.items() if len(cells) and not any(cells)]
+    notes = [
         f"{count:,} of {total} have no {printable(name)}, and train without one."
         for name, count in counts.items()
         if count
     ]
+    if untold:
+        notes.append(f"No held-out image has a {listed(untold, between=' or ')}, which raises their error.")
+    return notes
 
 
 def imbalance(data: RunData) -> str | None:

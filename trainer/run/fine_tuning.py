@@ -44,15 +44,11 @@ def fine_tuning_config(given: Options, source: SavedModel) -> Config:
     config = new_config(given, inherited)
     if source.config.condition.image and not config.condition.takes_image:
         raise UserError(f"{source.origin} works on paired images, so its fine-tune needs --condition.image too")
-    if image_kind(config) != image_kind(source.config):  # these suit what the source was given
+    if config.condition.image_kind != source.config.condition.image_kind:  # these suit what the source was given
         config = config.updated(
             {name: None for name in ("diffusion.noise_mean", "sampling.sigma_min") if name not in given}
         )
     return config
-
-
-def image_kind(config: Config) -> tuple[bool, int | None, bool]:
-    return bool(config.condition.image), config.condition.upscale, config.condition.inpaint
 
 
 def inherited_weights(
@@ -78,7 +74,7 @@ def inherited_weights(
                 logger.warning("%s has another shape in %s, so it starts afresh.", key, source.origin)
     # What the denoiser knows of the data belongs together, and part of it is for one size and one kind of input only.
     is_alike = config.image_size == source.config.image_size and not (
-        config.condition.takes_image or any(image_kind(source.config))
+        config.condition.takes_image or source.config.condition.takes_image
     )
     refitted = ("attribute_rows",) if is_alike else ("attribute_rows", "process.", "linear.")
     return weights | {key: fresh for key, fresh in denoiser.state_dict().items() if key.startswith(refitted)}

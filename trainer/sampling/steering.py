@@ -46,8 +46,9 @@ def values_in_turn(attributes: Mapping[str, object] | None, index: int) -> dict[
 def check_told(config: Config, prompt: Prompts, attributes: Mapping[str, object] | None) -> None:
     if prompt is not None and not config.condition.text:
         raise UserError(TAKES_NO_PROMPT)
-    for turn in range(max(turn_lengths(None, None, attributes))):
-        asked_positions(config.condition.attributes, values_in_turn(attributes, turn))
+    for name, values in (attributes or {}).items():
+        for value in as_list(values) or [""]:
+            asked_positions(config.condition.attributes, {name: value})
 
 
 def prompts_of(indices: Sequence[int], prompt: Prompts) -> list[str]:
@@ -101,7 +102,9 @@ class Steering:
     def tells_anything(self, model: "Pipeline", prompt: Prompts) -> bool:
         """Besides an image."""
         options = model.config.condition
-        return bool(model.classes or options.columns or (options.text and (prompt or self.cases)))
+        return bool(
+            model.classes or options.columns or (options.text and (prompt or (self.cases and self.cases.captions)))
+        )
 
     def columns(
         self,
