@@ -139,6 +139,21 @@ def test_a_cell_names_a_file_from_the_folder_of_its_table(tmp_path):
         rows = "".join(f"images/{number}.png,masks/{number}.png\n" for number in range(count))
         (tmp_path / split / "metadata.csv").write_text(f"file_name,mask\n{rows}")
     assert true_pairs(tmp_path, "mask", "split:test") == (12, 5)
+    for file in tmp_path.glob("*/masks/*"):
+        Image.fromarray(np.arange(64, dtype=np.uint16).reshape(8, 8)).save(file)
+    with pytest.raises(UserError, match="give their folder"):
+        true_pairs(tmp_path, "mask", "split:test")
+
+
+def test_halves_of_different_shapes_are_remarked_on(tmp_path, caplog):
+    write_numbered(photos := tmp_path / "photos", edges := tmp_path / "edges", 12, seed=0)
+    (turned := Image.Exif())[0x0112] = 6
+    sizes = {"1": ((16, 8), (32, 16)), "2": ((16, 8), (8, 8)), "3": ((16, 8), (16, 8)), "4": ((16, 8), (8, 16))}
+    for name, (ours, theirs) in sizes.items():
+        Image.new("RGB", ours, "red").save(photos / f"{name}.png", exif=turned if name in "34" else None)
+        Image.new("RGB", theirs).save(edges / f"{name}.png")
+    RunData.chosen(Ranks(), new_config({"data": str(photos), "condition.image": str(edges), "size": 8}))
+    assert "2 of the 12 pairs" in caplog.text and "(2.png, 3.png)" in caplog.text
 
 
 def test_rows_that_may_be_shifted_are_refused(tmp_path):

@@ -6,11 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from trainer.config.dataset import DatasetConfig
 from trainer.config.run import Config
+from trainer.data.decode import orientation_of
 from trainer.data.formats import SUFFIX
 from trainer.data.image_set import ImageSet
+from trainer.data.order import evenly_spaced
 from trainer.data.pairing import matched, matched_patches
 from trainer.data.recovery import Origin
 from trainer.data.sources.locate import PYTHON_NAME
@@ -19,6 +22,8 @@ from trainer.errors import UserError
 from trainer.text import counted, listed, printable
 
 logger = logging.getLogger(__name__)
+SHAPES_COMPARED, SHAPE_TOLERANCE = 64, 0.05
+FIRST_SIDEWAYS = 5  # of EXIF's orientations
 
 
 def names_a_source(image: str) -> bool:
@@ -116,6 +121,30 @@ def require_same_rows(images: ImageSet, pairs: ImageSet, rows: np.ndarray, given
         )
 
 
+def aspect_of(images: ImageSet, row: int) -> float:
+    """Width over height, once upright. NaN unless it is a picture in a local folder, whose header says so."""
+    try:
+        with Image.open(Path(images.source, images.name(row))) as picture:
+            aspect = picture.width / picture.height
+            return 1 / aspect if (orientation_of(picture) or 0) >= FIRST_SIDEWAYS else aspect
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return np.nan
+
+
+def report_shapes(images: ImageSet, pairs: ImageSet, rows: np.ndarray) -> None:
+    """Each half is cropped or padded by itself, so a stretched or turned one no longer lies over the other."""
+    tried = (found := np.flatnonzero(rows >= 0))[evenly_spaced(len(found), SHAPES_COMPARED)]
+    ratios = np.array([aspect_of(images, row) / aspect_of(pairs, rows[row]) for row in tried])
+    if len(odd := tried[np.abs(ratios - 1) > SHAPE_TOLERANCE]):
+        logger.warning(
+            "In %d of the %d pairs that were looked at, the halves differ in shape (%s), so they may not line up. "
+            "If one is stretched, pass --dataset.fit squash.",
+            len(odd),
+            len(tried),
+            images.some_names(odd),
+        )
+
+
 def paired_rows(config: Config, images: ImageSet, pairs: ImageSet, taken: np.ndarray | None = None) -> np.ndarray:
     """For each of `images`, its row in `pairs`, or -1. It reports those without one, and refuses if nothing pairs.
 
@@ -152,6 +181,8 @@ def paired_rows(config: Config, images: ImageSet, pairs: ImageSet, taken: np.nda
             "holds the data's own images" if options.pairing == "name" else "is no folder, and no column of images"
         )
         raise UserError(f"{given} {problem}{columns}")
+    if config.dataset.fit in ("crop", "pad"):
+        report_shapes(images, pairs, rows)
     if options.pairing == "cell":
         is_input = np.isin(images.ids, pairs.ids[rows[found]])
     if len(alone := np.flatnonzero(~found & ~is_input)):

@@ -95,6 +95,9 @@ def chosen_pairs(
     try:
         pairs = held_pairs = prepared(ranks, origin.source, origin.size, origin.options)
     except UserError as error:
+        if config.condition.pairing == "cell":
+            remedy = "If the inputs are another kind of image than the data, give their folder as --condition.image"
+            raise UserError(f"{remedy}. Read together, {error}") from None
         if config.condition.pairing != "column":
             raise
         reason = str(error).replace(IMAGE_FLAG, "--condition.image")
