@@ -122,11 +122,11 @@ def require_same_rows(images: ImageSet, pairs: ImageSet, rows: np.ndarray, given
 
 
 def aspect_of(images: ImageSet, row: int) -> float:
-    """Width over height, once upright. NaN unless it is a picture in a local folder, whose header says so."""
+    """Width over height, once upright. NaN unless it is a common picture in a local folder, whose header says so."""
     try:
-        with Image.open(Path(images.source, images.name(row))) as picture:
+        with Image.open(Path(images.source, images.name(row)), formats=("JPEG", "PNG", "WEBP", "BMP")) as picture:
             aspect = picture.width / picture.height
-            return 1 / aspect if (orientation_of(picture) or 0) >= FIRST_SIDEWAYS else aspect
+            return 1 / aspect if orientation_of(picture) >= FIRST_SIDEWAYS else aspect
     except (OSError, ValueError, Image.DecompressionBombError):
         return np.nan
 
