@@ -20,9 +20,11 @@ def with_condition_defaults(config: Config, given: Options) -> Config:
     options, defaults = config.condition, Options()
     if options.text:
         config = config.filled({"condition.encoder": DEFAULT_ENCODER})
+    elif given.get("condition.encoder"):
+        logger.warning("--condition.encoder is not used without --condition.text.")
     if options.takes_image:
         defaults["eval.tune"] = ()  # the KID that it goes by does not see whether a sample is true to its input
-    if not (config.dataset.label_column or "dataset.labels" in given) and (
+    if not (config.dataset.label_column or config.dataset.balance or "dataset.labels" in given) and (
         options.takes_image or options.text or (options.columns and tells_the_class(config))
     ):
         # A model that is told the class learns to rely on it, and a user's input or prompt comes without one.

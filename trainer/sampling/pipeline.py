@@ -4,7 +4,7 @@ import io
 import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -273,10 +273,15 @@ class Pipeline:
         sigmas = self.denoiser.process.sampling_sigmas(settings.steps, settings.sigma_min)
         return levels_visited(settings.sampler, sigmas)
 
+    def at_length(self, settings: SamplingConfig) -> "Pipeline":
+        """With the weight average that they ask for, which may have to be mixed first."""
+        denoiser = self.averages.denoiser_at(self.denoiser, settings.ema_length, self.config.optimizer.decay)
+        return replace(self, denoiser=denoiser)
+
     def guided(self, condition: Condition, settings: SamplingConfig, is_told: bool) -> Denoise:
         """The estimate that a sampler follows. Classifier-free guidance needs a condition that `is_told` something."""
         guidance = settings.guidance if is_told and self.config.diffusion.label_dropout else 1
-        denoiser = self.averages.denoiser_at(self.denoiser, settings.ema_length, self.config.optimizer.decay)
+        denoiser = self.at_length(settings).denoiser
         lowest, highest = guided_levels(self.denoiser.process, self.device)
 
         def denoise(x: Tensor, sigma: float) -> Tensor:
