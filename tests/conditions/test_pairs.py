@@ -205,6 +205,12 @@ def test_an_upscaler_is_given_what_pillow_would_make_of_its_image(shapes, tmp_pa
     torch.testing.assert_close(given, F.interpolate(shrunk(clean, 4), scale_factor=4, mode="bicubic").clamp(-1, 1))
 
 
+def test_an_upscaler_samples_in_a_few_ancestral_steps_unless_told_otherwise(shapes, tmp_path):
+    for name, sampling, expected in (("own", {}, ("ddpm", 8)), ("told", {"steps": 2}, ("dpmpp-2m-half", 2))):
+        model = trainer.fit(shapes, out=tmp_path / name, condition={"upscale": 2}, **QUICK | {"sampling": sampling})
+        assert (model.config.sampling.sampler, model.config.sampling.steps) == expected
+
+
 def test_holes_hide_what_is_in_them_and_vary_widely(shapes, tmp_path):
     clean, given = seen(shapes, tmp_path, condition={"inpaint": True})
     assert torch.equal(given[:, :3], clean * (1 - given[:, 3:])) and len(given[:, 3].unique(dim=0)) > 40

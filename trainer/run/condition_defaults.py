@@ -33,6 +33,12 @@ def with_condition_defaults(config: Config, given: Options) -> Config:
     return with_other_image_column(config)
 
 
+def with_upscaler_sampling(config: Config, given: Options) -> Config:
+    """A few ancestral steps invent less detail, which stays nearer the truth at the same KID. See docs/steering.md."""
+    is_left_open = config.sampling.sampler == "dpmpp-2m-half" and not {"sampling.sampler", "sampling.steps"} & {*given}
+    return config.with_sampling({"sampler": "ddpm", "steps": 8}) if is_left_open else config
+
+
 def tells_the_class(config: Config) -> bool:
     """Whether one of the attributes is, or nearly is, the class under another name."""
     images = prepare(config.data, config.image_size, config.dataset)

@@ -19,7 +19,7 @@ from trainer.models.codecs import Codec
 from trainer.models.registry import Constructor, NetworkType
 from trainer.planning.sizing import check_network
 from trainer.ranks import Ranks
-from trainer.run.condition_defaults import with_condition_defaults
+from trainer.run.condition_defaults import with_condition_defaults, with_upscaler_sampling
 from trainer.run.describing import described, with_attributes_of
 from trainer.run.fine_tuning import check_binding, fine_tuning_config
 from trainer.run.request import differences
@@ -88,6 +88,8 @@ def open_inputs(
     data, pins = described(ranks, data, config, encoder), pins | ({"encoder": encoder.pin} if encoder else {})
     if is_new and config.dataset.range:
         config = with_faithful_sampling(config, given)
+    elif is_new and config.condition.upscale:
+        config = with_upscaler_sampling(config, given)
     recorded = {"classes": data.selection.classes, "data_fingerprint": data.fingerprint, "scheduler": scheduler}
     recorded["class_counts"] = data.class_counts
     return Inputs(config, source, network, codec, encoder, data, recorded | {"pins": pins | codec_pins | data_pins})
