@@ -16,6 +16,7 @@ from tests.support.runs import assert_same_end, imago, refusal, rewind, train
 from tests.support.runs import options as arguments
 from trainer.data.attributes import MISSING, as_cells, asked_positions, positions, values_of, weights
 from trainer.diffusion.condition import Parts
+from trainer.sampling.conditions import condition_of
 from trainer.sampling.steering import attributes_of
 
 LEARNING = {"size": 8, "steps": 120, "batch": 16, "precision": "fp32", "model": {"widths": [32]}, "regularize": False}
@@ -83,6 +84,13 @@ def test_samples_have_the_attribute_that_is_set_and_the_rest_as_the_data_does(by
     assert {as_cells(by_columns.config.condition.attributes, row)["colour"] for row in drawn} == {"red"}
     assert np.array_equal(by_columns.pixels([5]), by_columns.pixels(range(8), batch=1)[5:6])
     assert not (by_columns.denoiser.attribute_rows % 0.5).any()  # nobody's own weight is stored
+
+
+def test_each_attribute_is_a_token_of_its_own_and_a_missing_one_is_padding(by_columns):
+    rows = {"label": torch.full((3,), -1), "attributes": torch.tensor([[0, 2], [0, 5], [1, MISSING]])}
+    vector, tokens = by_columns.denoiser.attributes(condition_of(by_columns.config, (), rows), None)
+    assert not vector.any() and not tokens[2, 1].any()
+    assert torch.equal(tokens[0, 0], tokens[1, 0]) and not torch.equal(tokens[0, 1], tokens[1, 1])
 
 
 def test_what_a_model_does_not_take_gets_one_line(by_columns):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from trainer.diffusion.attribute_tokens import AttributeTokens
 from trainer.diffusion.condition import Condition, parts_of
 from trainer.diffusion.linear_estimate import LinearEstimate
 from trainer.diffusion.processes import Process
@@ -28,10 +29,11 @@ class Denoiser(nn.Module):
         dtype: torch.dtype = torch.float32,
         linear: LinearEstimate | None = None,
         fills_holes: bool = False,
+        attributes: AttributeTokens | None = None,
     ) -> None:
         super().__init__()
         self.network, self.process, self.dtype = network, process, dtype
-        self.linear, self.fills_holes = linear, fills_holes
+        self.linear, self.fills_holes, self.attributes = linear, fills_holes, attributes
 
     def fit(self, clean: Tensor, image: Tensor | None = None) -> None:
         """Learns what it needs to know of the data from a sample of it."""
@@ -48,6 +50,8 @@ class Denoiser(nn.Module):
     def forward(self, noisy: Tensor, sigma: Tensor, condition: Condition) -> Tensor:
         # noisy: (B, C, H, W); sigma: (B,)
         time, (vector, image, tokens) = self.process.time(sigma), parts_of(condition)
+        if self.attributes:
+            vector, tokens = self.attributes(vector, tokens)
         text = {} if tokens is None else {"tokens": tokens}
 
         def predict(x: Tensor) -> Tensor:

@@ -76,5 +76,5 @@ def inherited_weights(
     is_alike = config.image_size == source.config.image_size and not (
         config.condition.takes_image or source.config.condition.takes_image
     )
-    refitted = ("attribute_rows",) if is_alike else ("attribute_rows", "process.", "linear.")
+    refitted = ("attribute",) if is_alike else ("attribute", "process.", "linear.")
     return weights | {key: fresh for key, fresh in denoiser.state_dict().items() if key.startswith(refitted)}

@@ -19,7 +19,7 @@ from trainer.claim import Claim
 from trainer.config.flags import Options
 from trainer.config.run import Plan
 from trainer.config.section import format_size
-from trainer.data.attributes import coarse, entry_names
+from trainer.data.attributes import coarse
 from trainer.data.augmentation import AUGMENTATIONS
 from trainer.data.batches import Examples
 from trainer.data.order import Purpose, generator
@@ -71,7 +71,6 @@ from trainer.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 VALUES_TO_FIT = 2**23  # enough of the data to learn its spectrum from
-ATTRIBUTE_GAIN = 3
 
 
 def launch(
@@ -148,8 +147,9 @@ def build_trainer(
     if is_fresh:
         fit_to_data(denoiser, plan, examples)
     for layer in denoiser.modules():
-        if isinstance(layer, ConditionEmbedding) and layer.vectors is not None:
-            scale_first_vectors(layer.vectors.data, plan, classes)
+        if plan.diffusion.is_steered and isinstance(layer, ConditionEmbedding) and layer.vectors is not None:
+            # Augmentation may set in late, when random vectors for it would upset all that the network has learned.
+            layer.vectors.data[-AUGMENTATIONS:] = 0
     if inputs.source:
         denoiser.load_state_dict(inherited_weights(denoiser, plan, classes, inputs.source, inputs.source.weights))
     check_against_cpu(Pipeline(denoiser, codec, plan, classes), accelerator.device)
@@ -161,14 +161,6 @@ def build_trainer(
     if (source := inputs.source) and source.guide and (snapshots := trainer.learner.snapshots):
         snapshots.start_from(inherited_weights(denoiser, plan, classes, source, source.guide))
     return trainer
-
-
-def scale_first_vectors(vectors: torch.Tensor, plan: Plan, classes: tuple[str, ...]) -> None:
-    # An attribute often changes little of an image, so its vector gets too weak a gradient to grow by itself.
-    vectors[len(classes) :][: len(entry_names(plan.condition.attributes))] *= ATTRIBUTE_GAIN
-    if plan.diffusion.is_steered:
-        # Augmentation may set in late, when random vectors for it would upset all that the network has learned.
-        vectors[-AUGMENTATIONS:] = 0
 
 
 def fit_to_data(denoiser: Denoiser, plan: Plan, examples: Examples) -> None:

@@ -12,7 +12,9 @@ from trainer.data import attributes
 from trainer.data.augmentation import AUGMENTATIONS
 from trainer.data.batches import Examples
 from trainer.data.degradation import MASK_DRAWS, enlarged, random_masks, shrunk, with_holes
+from trainer.data.entries import content_id
 from trainer.data.order import Purpose, generator
+from trainer.diffusion.attribute_tokens import AttributeTokens
 from trainer.diffusion.condition import Condition, joined
 from trainer.models.codecs import Codec
 
@@ -24,6 +26,16 @@ def condition_names(config: Config, classes: Sequence[str]) -> list[Hashable]:
     """What each entry of the vector stands for: a class, a column's value, or an augmentation."""
     augmentations = range(AUGMENTATIONS if config.diffusion.augment else 0)
     return [*classes, *attributes.entry_names(config.condition.attributes), *augmentations]
+
+
+def attribute_tokens(config: Config, classes: Sequence[str], width: int) -> AttributeTokens:
+    """A value's code follows from its name, so a fine-tune knows those that its source did."""
+    names = condition_names(config, classes)
+    randoms = (np.random.default_rng(content_id(repr(name).encode())) for name in names)
+    codes = np.stack([random.standard_normal(width, np.float32) for random in randoms])
+    owners = [name[0] if isinstance(name, tuple) else None for name in names]
+    columns = [[owner == column for owner in owners] for column in config.condition.attributes]
+    return AttributeTokens(torch.from_numpy(codes), torch.tensor(columns).float())
 
 
 def image_channels(config: Config, diffused: int) -> int:

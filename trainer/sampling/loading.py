@@ -20,7 +20,7 @@ from trainer.extras import import_diffusers
 from trainer.models.codecs import Autoencoder, Codec
 from trainer.models.registry import Constructor, NetworkType
 from trainer.sampling.averages import Averages
-from trainer.sampling.conditions import condition_names, image_channels
+from trainer.sampling.conditions import attribute_tokens, condition_names, image_channels
 from trainer.sampling.pipeline import Pipeline
 from trainer.sampling.steering import ATTRIBUTE_ROWS, Steering
 from trainer.sampling.text_encoder import TextEncoder
@@ -30,6 +30,7 @@ from trainer.storage.opening import announce, open_model
 from trainer.storage.saved_model import Pin, SavedModel
 
 logger = logging.getLogger(__name__)
+ATTRIBUTE_TOKEN_WIDTH = 256
 
 
 def build_process(options: DiffusionConfig, shape: tuple[int, int, int]) -> Process:
@@ -64,18 +65,21 @@ def build_denoiser(config: Config, kind: NetworkType, codec: Codec, classes: tup
     shape = codec.shape(config.channels, config.image_size)
     process, options = build_process(config.diffusion, shape), config.condition
     given = image_channels(config, shape[0])
+    has_tokens = bool(options.columns) and kind.takes("token_width")  # any other network gets them in its vector
+    token_width = options.token_width or (ATTRIBUTE_TOKEN_WIDTH if has_tokens else None)
     ends = {
         "inputs": process.views * shape[0] + given,
         "outputs": shape[0],
         "conditions": len(condition_names(config, classes)),
     }
-    shared = config.model.sizes() | {"dropout": config.model.dropout_at(1), "token_width": options.token_width}
+    shared = config.model.sizes() | {"dropout": config.model.dropout_at(1), "token_width": token_width}
     network = kind.build(ends, shared, config.model.options)
     for parameter in network.parameters():
         if parameter.ndim == 4:
             parameter.data = parameter.data.to(memory_format=torch.channels_last)
     linear = LinearEstimate(given, shape) if given else None
-    denoiser = Denoiser(network, process, hardware.DTYPES[config.precision], linear, options.inpaint)
+    attributes = attribute_tokens(config, classes, token_width) if has_tokens and token_width else None
+    denoiser = Denoiser(network, process, hardware.DTYPES[config.precision], linear, options.inpaint, attributes)
     if options.columns:
         denoiser.register_buffer("attribute_rows", torch.zeros(ATTRIBUTE_ROWS, 1 + len(options.attributes)))
     return denoiser
