@@ -21,10 +21,12 @@ from tests.support.images import write_shapes
 from tests.support.runs import ROOT, imago
 from trainer.config.flags import fields, flag
 from trainer.config.run import Config
+from trainer.data.sources.butterflies import PHRASINGS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMAND = re.compile(r"^!?((?:imago(?! sync)|accelerate launch|sbatch) .*)", re.MULTILINE)
 TINY = "--batch 2 --sampling.steps 2 --preview.final 1 --preview.trajectory 0 --eval.count 2 --wandb.mode disabled"
+STEERING_WORDS = "an green orange purple yellow broad short tall"
 STAND_INS = {
     r"\b(RUN|runs/photos-default-\d+)\b": "trained",
     r"\b(EXPORT|YOUR-NAME/MODEL)\b": "exported",
@@ -96,7 +98,9 @@ def workplace(tmp_path_factory):
     np.save(folder / "fields.npy", np.random.default_rng(0).normal(size=(16, 8, 8, 5)))
     (folder / "scenes").mkdir()
     tifffile.imwrite(folder / "scenes/a.tif", np.random.default_rng(0).integers(4096, size=(40, 40), dtype=np.uint16))
-    write_encoder(folder / "encoder")
+    write_encoder(
+        folder / "encoder", more_words=re.findall(r"\w+|,", f"{PHRASINGS} butterfly with wings {STEERING_WORDS}")
+    )
     (folder / "negatives").mkdir()
     for file in photos.glob("*/*.png"):
         ImageOps.invert(Image.open(file)).save(folder / "negatives" / file.name)
