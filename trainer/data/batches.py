@@ -17,8 +17,13 @@ def to_signed(pixels: Tensor) -> Tensor:
     return pixels.permute(0, 3, 1, 2) / 127.5 - 1
 
 
+def levels_of(images: Tensor) -> Tensor:
+    """The way back from `to_signed`."""
+    return ((images + 1) * 127.5).clamp(0, 255).permute(0, 2, 3, 1)
+
+
 def to_pixels(images: Tensor, keeps_depth: bool = False) -> np.ndarray:
-    levels = ((images.float() + 1) * 127.5).clamp(0, 255).permute(0, 2, 3, 1)
+    levels = levels_of(images.float())
     return (levels if keeps_depth else levels.round().byte()).cpu().numpy()
 
 

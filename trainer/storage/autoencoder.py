@@ -1,13 +1,12 @@
 """Finds an autoencoder's files, and makes sure that they are the ones a model was trained with."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trainer.errors import UserError
 from trainer.storage.checkpoint import content_hash, file_hash
-from trainer.storage.hub_models import fetch
+from trainer.storage.hub_models import fetch_pinned
 from trainer.storage.saved_model import Pin, at_commit
 from trainer.text import cause
 
@@ -37,12 +36,8 @@ def folder_hash(folder: Path) -> str:
 
 def find_autoencoder(source: str, pin: Pin) -> tuple[Path, Pin]:
     """The folder and its whole pin. What `pin` already says must hold."""
-    found = None
-    if "commit" in pin:
-        with suppress(UserError):  # an erased commit, or another repository: the same content will do
-            found = fetch(source, pin["commit"])
     try:
-        folder, commit = found or fetch(source)
+        folder, commit = fetch_pinned(source, pin.get("commit"))
     except UserError as error:
         advice = f". If it has moved, {IF_MOVED}" if "sha256" in pin else ""
         raise UserError(f"cannot open the autoencoder: {error}{advice}") from None

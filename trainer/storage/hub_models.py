@@ -1,6 +1,7 @@
 """A model that is named by a folder or by a Hub id."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from trainer.data.sources.hub import latest_commit
@@ -35,6 +36,14 @@ def fetch(source: str, commit: str | None = None) -> tuple[Path, str | None]:
             f"there is no folder {source}, and the Hub gave no such {model}: {failure or cause(error)}"
         ) from None
     return Path(folder), Path(folder).name  # the Hub's cache names each snapshot by its commit
+
+
+def fetch_pinned(source: str, commit: str | None) -> tuple[Path, str | None]:
+    """At that commit if it can be had. Otherwise as it is now, so the caller must compare the content."""
+    if commit:
+        with suppress(UserError):  # an erased commit, or another repository: the same content will do
+            return fetch(source, commit)
+    return fetch(source)
 
 
 def at_hand(model: str) -> Path | None:

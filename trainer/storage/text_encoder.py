@@ -2,13 +2,12 @@
 
 import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from trainer.errors import UserError
 from trainer.files import write_json
 from trainer.storage.checkpoint import content_hash, file_hash
-from trainer.storage.hub_models import fetch
+from trainer.storage.hub_models import fetch_pinned
 from trainer.storage.saved_model import Pin, at_commit
 
 FOLDER = "text_encoder"
@@ -17,12 +16,8 @@ IF_MOVED = "name its place with --condition.encoder when you train, or as `encod
 
 def find_encoder(source: str, pin: Pin) -> tuple[Path, Pin]:
     """The folder and its whole pin. What `pin` already says must hold."""
-    found = None
-    if "commit" in pin:
-        with suppress(UserError):  # an erased commit, or another repository: the same content will do
-            found = fetch(source, pin["commit"])
     try:
-        folder, commit = found or fetch(source)
+        folder, commit = fetch_pinned(source, pin.get("commit"))
     except UserError as error:
         raise UserError(f"cannot open the text encoder: {error}. Offline, or if it has moved, {IF_MOVED}") from None
     files = sorted([*folder.glob("model*.safetensors"), *folder.glob("tokenizer.json")])

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trainer.config.run import Config
 from trainer.data.augmentation import AUGMENTATIONS
-from trainer.data.batches import to_signed
+from trainer.data.batches import levels_of, to_signed
 from trainer.data.ranges import Range, bounds
 from trainer.diffusion.condition import Condition, joined, parts_of
 from trainer.diffusion.guidance import guided_estimate
@@ -31,11 +31,6 @@ def level_scale(pairs: Range | None, channels: int) -> tuple[Tensor, Tensor]:
     """For each channel, the value of level 0 and the width of a level."""
     low, high = bounds(pairs or (0, 255), channels)
     return torch.tensor(low.tolist()).float(), torch.tensor(((high - low) / 255).tolist())
-
-
-def levels_of(images: Tensor) -> Tensor:
-    """The way back from `to_signed`."""
-    return ((images + 1) * 127.5).clamp(0, 255).permute(0, 2, 3, 1)
 
 
 @dataclass
