@@ -13,6 +13,7 @@ def pytest_configure(config):
         del os.environ[name]
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     os.environ |= {"WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9", "NETRC": os.devnull}
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of them would compile Imago's source again
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     if patience := os.environ.get("HF_HUB_ETAG_TIMEOUT"):  # the Hub's client overflows on more than 24 days
         os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(patience), 86_400))

@@ -25,6 +25,7 @@ from tests.support.runs import (
     rewind,
     train,
 )
+from tests.support.warm import forked
 from trainer.models.codecs import Autoencoder
 from trainer.storage.opening import open_model
 
@@ -227,7 +228,7 @@ def test_two_ranks_encode_the_latents_that_the_autoencoder_gives(shapes, tmp_pat
     network = f"--model.autoencoder {autoencoder} --model.widths 8"
     one = train(shapes, tmp_path / "one", network=network)
     monkeypatch.setenv("IMAGO_CACHE", str(tmp_path / "cache"))
-    completed(launch_command(2, *options(shapes, tmp_path / "two", network=network)))
+    forked(launch_command(2, *options(shapes, tmp_path / "two", network=network)))
     assert losses(tmp_path / "two") == pytest.approx(losses(one), rel=1e-3)
 
     imago("inspect", shapes, "--size", 8, "--save", tmp_path / "prepared")

@@ -11,7 +11,8 @@ from torch_fidelity import FeatureExtractorInceptionV3
 
 from tests.support.features import write_dinov2
 from tests.support.images import write_shapes
-from tests.support.runs import QUIET, completed, imago, launch_command, refusal, tiles
+from tests.support.runs import QUIET, imago, launch_command, refusal, tiles
+from tests.support.warm import forked
 from trainer.evaluation import features
 from trainer.evaluation.report import class_rows
 from trainer.sampling import steering
@@ -43,7 +44,7 @@ def test_a_run_is_scored_beside_real_images_and_two_ranks_agree(run, tiny_dinov2
     assert tiles(result["neighbours"]).shape[:2] == (4, 8)
 
     monkeypatch.setenv("IMAGO_CACHE", str(tmp_path / "cache"))
-    launched = completed(launch_command(2, "evaluate", *arguments, "--json", target=("-m", "trainer.cli")))
+    launched = forked(launch_command(2, "evaluate", *arguments, "--json", target=("trainer/cli/__main__.py",)))
     assert json.loads(launched.stdout) == result
 
 

@@ -10,7 +10,6 @@ from tests.support.networks import faulty
 from tests.support.runs import (
     ROOT,
     assert_same_end,
-    completed,
     imago,
     launch_command,
     losses,
@@ -19,6 +18,7 @@ from tests.support.runs import (
     rewind,
     train,
 )
+from tests.support.warm import forked
 from trainer.training.trainer import Trainer
 
 
@@ -57,7 +57,7 @@ def test_a_trial_leaves_an_existing_run_as_it_was(run, flag, capsys):
 
 def test_the_self_test_passes_on_two_ranks_and_measures_them(shapes, tmp_path):
     more = "--self-test", "--steps", 3, *faulty("slow", rank=1)
-    said = completed(launch_command(2, *options(shapes, tmp_path / "run", *more))).stdout
+    said = forked(launch_command(2, *options(shapes, tmp_path / "run", *more))).stdout
     # Rank 1 sleeps for half a second a step, which holds both back, but not rank 0 alone.
     assert figure(r"(\S+) s a step", said) >= 0.5 and figure(r"(\d+)% efficiency", said) < 70
     assert "all 2 hold the same weights" in said and "repeated bit for bit" in said
@@ -96,7 +96,7 @@ def test_a_profile_traces_its_steps_and_changes_nothing(shapes, trained, tmp_pat
 
 
 def test_compressed_gradients_train_nearly_the_same_model(shapes, trained, tmp_path):
-    completed(launch_command(2, *options(shapes, tmp_path / "run", "--compress-gradients")))
+    forked(launch_command(2, *options(shapes, tmp_path / "run", "--compress-gradients")))
     assert losses(tmp_path / "run") == pytest.approx(losses(trained), rel=0.005)
     assert losses(tmp_path / "run") != pytest.approx(losses(trained), rel=1e-6)
 

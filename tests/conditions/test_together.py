@@ -12,7 +12,8 @@ from benchmarks.fake_cuda import fake_cuda
 from tests.gpu.test_compiled import as_it_is, compile_with
 from tests.support.autoencoders import write_autoencoder
 from tests.support.replayed import replaying
-from tests.support.runs import NETWORK, assert_same_end, completed, launch_command, losses, options, rewind, train
+from tests.support.runs import NETWORK, assert_same_end, launch_command, losses, options, rewind, train
+from tests.support.warm import forked
 
 TRANSFORMER = "--model.kind dit --model.widths 32 --model.depth 1 --model.checkpointing"
 
@@ -38,7 +39,7 @@ def test_latents_resume_to_the_same_bits(described, everything, tmp_path, kind, 
 
 
 def test_two_ranks_in_two_passes_train_as_one(described, everything, whole, tmp_path):
-    completed(launch_command(2, *options(described / "photos", tmp_path, *everything, "--accumulate", 2)))
+    forked(launch_command(2, *options(described / "photos", tmp_path, *everything, "--accumulate", 2)))
     assert losses(tmp_path) == pytest.approx(losses(whole), rel=1e-4)
 
 

@@ -13,7 +13,8 @@ from torch._dynamo.utils import counters
 
 import trainer
 from benchmarks.fake_cuda import fake_cuda
-from tests.support.runs import assert_same_end, completed, launch_command, losses, options, rewind, train
+from tests.support.runs import assert_same_end, launch_command, losses, options, rewind, train
+from tests.support.warm import forked
 from trainer.storage.checkpoint import newest_good
 
 ONE_LEVEL = "--model.widths 128 --model.depth 1 --model.attended 0"  # over 1 MB, so that DDP cuts its graph
@@ -30,13 +31,13 @@ def test_two_compiled_ranks_train_as_one_eager_one_and_resume_to_the_same_bits(s
         tmp_path / "whole",
         tmp_path / "resumed",
     )
-    result = completed(launch_command(2, *options(shapes, whole, "--compile", network=ONE_LEVEL)))
+    result = forked(launch_command(2, *options(shapes, whole, "--compile", network=ONE_LEVEL)))
     assert "Compiling the step" in result.stderr and "Compiled in" in result.stderr
     assert losses(whole) == pytest.approx(losses(eager), rel=1e-4)
     ours, theirs = (newest_good(run / "checkpoints").tensors() for run in (whole, eager))
     torch.testing.assert_close(ours, theirs, rtol=0.01, atol=1e-4)
     rewind(shutil.copytree(whole, resumed), 4)
-    completed(launch_command(2, *options(shapes, resumed, "--compile", network=ONE_LEVEL)))
+    forked(launch_command(2, *options(shapes, resumed, "--compile", network=ONE_LEVEL)))
     assert_same_end(resumed, whole)
 
 
@@ -86,13 +87,13 @@ def test_a_backward_pass_that_does_not_compile_is_run_eagerly(shapes, trained, t
 
 
 def test_ranks_keep_the_same_weights_when_only_one_can_compile(shapes, tmp_path):
-    command = launch_command(2, *options(shapes, tmp_path, "--compile"), target=("-m", "tests.support.half_compiled"))
-    result = completed(command)
+    command = launch_command(2, *options(shapes, tmp_path, "--compile"), target=("tests/support/half_compiled.py",))
+    result = forked(command)
     assert "failed on rank 1, so all ranks run eagerly" in result.stderr and "the ranks agree" in result.stdout
 
 
 def test_no_recipe_breaks_a_graph_or_compiles_twice_on_32_ranks(shapes):
-    result = completed([sys.executable, "-m", "tests.support.fake_ranks", str(shapes)])
+    result = forked([sys.executable, "-m", "tests.support.fake_ranks", str(shapes)])
     graphs = json.loads(result.stdout)
     assert "Grad strides do not match" not in result.stderr
     assert graphs == dict.fromkeys(["blog", "default", "diffusers", "dit-b", "dit-s", "latent"], 3)
@@ -100,7 +101,7 @@ def test_no_recipe_breaks_a_graph_or_compiles_twice_on_32_ranks(shapes):
 
 def test_the_default_step_takes_under_450_launches_on_an_h100():
     eager, compiled = map(
-        json.loads, completed([sys.executable, "-m", "benchmarks.counts", "waits", "launches"]).stdout.splitlines()
+        json.loads, forked([sys.executable, "-m", "benchmarks.counts", "waits", "launches"]).stdout.splitlines()
     )
     assert eager["waits"] == 0 and eager["eager_operators"] < 25
     assert min(compiled["forward"], compiled["backward"]) > 100  # so they are being counted

@@ -9,7 +9,8 @@ import torch
 
 import trainer
 from tests.support.replayed import Graph, replaying
-from tests.support.runs import assert_same_end, completed, launch_command, losses, options, refusal, rewind, train
+from tests.support.runs import assert_same_end, launch_command, losses, options, refusal, rewind, train
+from tests.support.warm import forked
 from trainer.config.precedence import new_config
 from trainer.run.launch import replays
 from trainer.storage.checkpoint import newest_good
@@ -41,7 +42,7 @@ def test_replays_follow_passes_and_regularisation_that_sets_in_late(shapes, tmp_
 
 def test_three_ranks_without_ddp_train_as_one_and_resume_to_the_same_bits(shapes, trained, tmp_path):
     def launched(out):
-        return completed(launch_command(3, *options(shapes, out), target=("-m", "tests.support.replayed")))
+        return forked(launch_command(3, *options(shapes, out), target=("tests/support/replayed.py",)))
 
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     assert launched(whole).stdout.count("33 replays") == 3

@@ -21,6 +21,7 @@ from tests.support.runs import (
     status,
     train,
 )
+from tests.support.warm import forked
 from trainer.ranks import Ranks
 from trainer.run.run_data import RunData
 from trainer.storage.run_folder import RunFolder
@@ -220,7 +221,7 @@ def test_a_held_out_source_can_go_but_not_be_swapped(data, cache, tmp_path):
 def test_nodes_with_caches_of_their_own_supply_each_other(run, data, cache, shapes, tmp_path):
     """Each node's cache lacks one image that the other's has, and the source is gone."""
     whole = shutil.copytree(run, tmp_path / "whole")
-    completed(launch_command(2, "--out", whole))
+    forked(launch_command(2, "--out", whole))
     for rank, name in enumerate(files(run)[:2]):
         shutil.rmtree(cache)
         (data / name).unlink()

@@ -30,6 +30,7 @@ from tests.support.runs import (
     wait_until,
 )
 from tests.support.wandb_server import API_KEY, WandbServer, as_dict, read_records
+from tests.support.warm import forked
 
 OFFLINE = "--wandb.mode", "offline"
 LONG = "--steps", 150, "--checkpoint.every", 20, "--preview.every", 30
@@ -120,9 +121,9 @@ def test_without_a_login_it_records_offline(shapes, tmp_path):
 
 def test_wandb_sync_joins_offline_attempts(shapes, tmp_path, server):
     run = tmp_path / "run"
-    completed(command(shapes, run, *OFFLINE, "--preview.every", 6))
+    forked(command(shapes, run, *OFFLINE, "--preview.every", 6))
     kill_after_a_save(command(shapes, run, *OFFLINE, *LONG), run, lambda: len(list(run.glob("wandb/**/grid_*"))) > 2)
-    output = completed(command(shapes, run, *OFFLINE, *LONG)).stderr
+    output = forked(command(shapes, run, *OFFLINE, *LONG)).stderr
     assert server.received == []
     shell("WANDB_PROGRAM=imago wandb sync run/wandb/offline-run-*", tmp_path)
     assert_mirrored(server, run)
@@ -134,7 +135,7 @@ def test_wandb_sync_joins_offline_attempts(shapes, tmp_path, server):
 def test_the_printed_command_completes_a_mix_of_online_and_offline_attempts(shapes, tmp_path, server, monkeypatch):
     run, endless = tmp_path / "a 'run' $HOME", ("--steps", 10**6, "--checkpoint.every", 20, "--log.every", 20)
     monkeypatch.setenv("WANDB__FILE_STREAM_TRANSMIT_INTERVAL", "0.1")
-    completed(command(shapes, run, *OFFLINE))
+    forked(command(shapes, run, *OFFLINE))
 
     def has_sent_new_rows():
         return any(row["step"] > 12 for remote in list(server.runs.values()) for row in remote.history)
@@ -144,7 +145,7 @@ def test_the_printed_command_completes_a_mix_of_online_and_offline_attempts(shap
     if json.loads(lines[max(lines)])["step"] > max(saved_steps(run)):
         del lines[max(lines)]  # the kill can fall between a row and its checkpoint, which has a test of its own
     steps = metrics(run)[-1]["step"] + 40
-    output = completed(command(shapes, run, *OFFLINE, "--steps", steps, "--wandb.artifact")).stderr
+    output = forked(command(shapes, run, *OFFLINE, "--steps", steps, "--wandb.artifact")).stderr
     for _ in range(2):
         assert status(run)["wandb_id"] in run_printed_command(output).stdout
         assert_mirrored(server, run)
@@ -178,7 +179,7 @@ def test_the_printed_command_sends_what_an_outage_lost(shapes, tmp_path, server,
     with monkeypatch.context() as outage:
         outage.setitem(server.failures, part, code)
         outage.setenv("WANDB_FINISH_TIMEOUT", "5")
-        output = completed(command(shapes, run)).stderr
+        output = forked(command(shapes, run)).stderr
     assert "Traceback" not in output
     run_printed_command(output)
     assert_mirrored(server, run)
@@ -197,9 +198,9 @@ def test_the_command_is_printed_before_a_launcher_would_cut_the_wait_short(shape
 
 def test_steps_that_are_trained_again_another_way_are_sent_again(shapes, tmp_path, server):
     run = tmp_path / "run"
-    completed(command(shapes, run))
+    forked(command(shapes, run))
     abandoned = own_losses(run)
-    completed(command(shapes, rewind(run, 4), "--steps", 24))
+    forked(command(shapes, rewind(run, 4), "--steps", 24))
     shell("imago sync .", run)
     (remote,) = server.runs.values()
     assert abandoned[-1] not in own_losses(run)
@@ -210,7 +211,7 @@ def test_steps_that_are_trained_again_another_way_are_sent_again(shapes, tmp_pat
 def test_a_finished_run_that_is_drawn_again_shows_its_new_pictures(shapes, tmp_path, server):
     run, finals = tmp_path / "run", []
     for steps in (2, 5):
-        completed(command(shapes, run, "--sampling.steps", steps))
+        forked(command(shapes, run, "--sampling.steps", steps))
         finals.append((run / "samples/final.png").read_bytes())
     shell("imago sync .", run)
     (remote,) = server.runs.values()
@@ -236,9 +237,9 @@ def test_online_restarts_make_one_run_with_every_row_once(shapes, tmp_path, serv
     monkeypatch.setenv("WANDB_RUN_ID", "left-over")
     training = command(shapes, run, *LONG, "--wandb.upload-data", "--wandb.artifact")
     kill_after_a_save(training, run)
-    completed(training)
+    forked(training)
     rewind(run, 140)
-    output = completed(training).stderr
+    output = forked(training).stderr
     assert any("samples/neighbours" in name for name in assert_mirrored(server, run).files)
     assert len(server.runs) == 1 and "model.safetensors" in server.artifact_files
     assert "does not have" not in output and API_KEY not in output
@@ -255,7 +256,7 @@ def test_the_users_settings_hold_and_a_run_stays_in_its_project(shapes, tmp_path
     (tmp_path / "wandb/settings").write_text("[default]\nmode=offline\nproject=mine\nentity=lab\nrun_name=named\n")
     shell(shlex.join(command(shapes, run, "--steps", 15)), tmp_path)
     assert server.received == []
-    completed(command(shapes, run, "--steps", 18))  # from a folder without those settings
+    forked(command(shapes, run, "--steps", 18))  # from a folder without those settings
     assert assert_mirrored(server, run, "lab/mine").fields["displayName"] == "named"
     assert len(server.runs) == 1
 
@@ -287,7 +288,7 @@ def test_a_server_that_is_down_does_not_stop_training(shapes, tmp_path, server, 
     with monkeypatch.context() as outage:
         outage.setitem(server.failures, "/", 503)
         outage.setenv("WANDB_INIT_TIMEOUT", "2")
-        output = completed(command(shapes, tmp_path / "run")).stderr
+        output = forked(command(shapes, tmp_path / "run")).stderr
         assert "recording offline" in output
         assert "cannot upload" in shell("! imago sync run", tmp_path).stderr
     shell("wandb sync run/wandb/offline-run-*", tmp_path)
