@@ -34,5 +34,11 @@ def emptied(condition: Condition) -> Condition:
     return joined(torch.zeros_like(vector), image, None if tokens is None else torch.zeros_like(tokens))
 
 
+def is_empty(condition: Condition) -> bool:
+    """Whether `emptied` would change nothing."""
+    vector, _, tokens = parts_of(condition)
+    return not (vector.any() or (tokens is not None and tokens.any()))
+
+
 def concatenated(*conditions: Condition) -> Condition:
     return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts), *conditions)

@@ -28,6 +28,11 @@ def condition_names(config: Config, classes: Sequence[str]) -> list[Hashable]:
     return [*classes, *attributes.entry_names(config.condition.attributes), *augmentations]
 
 
+def takes_guidance(config: Config, class_count: int) -> bool:
+    """Classifier-free guidance needs classes, attributes or text, which training must sometimes have hidden."""
+    return bool(class_count or config.condition.cell_columns) and config.diffusion.label_dropout > 0
+
+
 def attribute_tokens(config: Config, classes: Sequence[str], width: int) -> AttributeTokens:
     """A value's code follows from its name, so a fine-tune knows those that its source did."""
     names = condition_names(config, classes)

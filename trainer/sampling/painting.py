@@ -70,14 +70,13 @@ class Painting:
 
     def guided(self, condition: Condition) -> Denoise:
         vector, image, tokens = parts_of(condition)
-        is_told = bool(vector.any() or (tokens is not None and tokens.any()))
-
-        model, settings = self.model.at_length(self.settings), self.settings.model_copy(update={"ema_length": None})
+        model = self.model.at_length(self.settings)  # mixed once, and not again for each batch of windows
+        settings = self.settings.model_copy(update={"ema_length": None})
 
         def in_windows(sigma: float, x: Tensor, image: Tensor | None) -> Tensor:
             rows = torch.arange(len(x), device=x.device) % len(vector)
             told = joined(vector[rows], image, None if tokens is None else tokens[rows])
-            return model.guided(told, settings, is_told)(x, sigma)
+            return model.guided(told, settings)(x, sigma)
 
         return lambda x, sigma: self.active.blended(partial(in_windows, sigma), x, image)
 

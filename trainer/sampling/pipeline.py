@@ -22,13 +22,14 @@ from trainer.data.batches import to_pixels
 from trainer.data.pictures import grid, to_pil
 from trainer.data.ranges import in_own_units
 from trainer.data.sheets import class_sheet
-from trainer.diffusion.condition import Condition
+from trainer.diffusion.condition import Condition, is_empty
 from trainer.diffusion.denoiser import Denoiser
 from trainer.diffusion.guidance import guided_estimate, guided_levels
 from trainer.diffusion.samplers import SAMPLERS, Denoise, levels_visited
 from trainer.errors import NonFiniteSamplesError, UserError
 from trainer.models.codecs import Codec
 from trainer.sampling.averages import Averages
+from trainer.sampling.conditions import takes_guidance
 from trainer.sampling.edit import Edit
 from trainer.sampling.files import Pixels, at_one_size, save_animation
 from trainer.sampling.inputs import Given
@@ -259,7 +260,7 @@ class Pipeline:
         settings = self.settings(sampling)
         fresh_noise = partial(next, sampling_noise(seed, indices, self.shape, self.device))
         condition = self.steering.condition(self, indices, seed, label, prompt, attributes)
-        denoise = self.guided(condition, settings, self.steering.tells_anything(self, prompt))
+        denoise = self.guided(condition, settings)
         sigmas = self.sigmas(settings)
         start = fresh_noise() if noise is None else torch.as_tensor(noise).to(self.device, torch.float32)
         x = self.denoiser.pure_noise(start, sigmas[0], condition)
@@ -278,9 +279,10 @@ class Pipeline:
         denoiser = self.averages.denoiser_at(self.denoiser, settings.ema_length, self.config.optimizer.decay)
         return replace(self, denoiser=denoiser)
 
-    def guided(self, condition: Condition, settings: SamplingConfig, is_told: bool) -> Denoise:
-        """The estimate that a sampler follows. Classifier-free guidance needs a condition that `is_told` something."""
-        guidance = settings.guidance if is_told and self.config.diffusion.label_dropout else 1
+    def guided(self, condition: Condition, settings: SamplingConfig) -> Denoise:
+        """The estimate that a sampler follows. An empty condition spares the second pass of guidance."""
+        is_guided = takes_guidance(self.config, len(self.classes)) and not is_empty(condition)
+        guidance = settings.guidance if is_guided else 1
         denoiser = self.at_length(settings).denoiser
         lowest, highest = guided_levels(self.denoiser.process, self.device)
 

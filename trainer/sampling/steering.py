@@ -99,13 +99,6 @@ class Steering:
         groups = (self.cases_by_label.get(label, every) for label in labels)
         return np.array([one_of(group, seed, index) for index, group in zip(indices, groups, strict=True)])
 
-    def tells_anything(self, model: "Pipeline", prompt: Prompts) -> bool:
-        """Besides an image."""
-        options = model.config.condition
-        return bool(
-            model.classes or options.columns or (options.text and (prompt or (self.cases and self.cases.captions)))
-        )
-
     def columns(
         self,
         model: "Pipeline",

@@ -12,7 +12,7 @@ from trainer.data.ranges import Range, bounds
 from trainer.diffusion.condition import Condition, joined, parts_of
 from trainer.diffusion.guidance import guided_estimate
 from trainer.diffusion.redrawing import smoothed_over
-from trainer.sampling.conditions import condition_of, sampling_image
+from trainer.sampling.conditions import condition_of, sampling_image, takes_guidance
 from trainer.sampling.pipeline import Pipeline
 from trainer.sampling.reading import input_options
 
@@ -95,8 +95,7 @@ class Stages:
             assert worse is not None
             return torch.where(is_guided, worse, estimates[0][: x.shape[0]])
 
-        is_told = model.classes or config.condition.cell_columns
-        scale = settings.guidance if is_told and config.diffusion.label_dropout else 1
+        scale = settings.guidance if takes_guidance(config, len(model.classes)) else 1
         condition = condition_for(x, **parts)
         estimate = model.codec.limit(guided_estimate(denoiser, x, 0, condition, scale, guide, settings.autoguidance))
         fresh = noise.index_select(1, draw[None])[:, 0]
