@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check_unmixed(out: Path, new: Path) -> None:
     """Whatever would pass for a part of the `new` export has to be replaced by it."""
-    from trainer.sampling.sharing import SAMPLES
+    from trainer.sampling.model_card import SAMPLES
     from trainer.storage import diffusers_format, export, text_encoder
 
     folders = export.AUTOENCODER, text_encoder.FOLDER
@@ -57,7 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"{out} is not empty; choose another --out, or pass --overwrite")
 
     from trainer.evaluation.layouts import class_rows, sample_sheet
-    from trainer.sampling.sharing import SAMPLES, write_shared
+    from trainer.sampling.model_card import SAMPLES
+    from trainer.sampling.sharing import write_shared
     from trainer.storage.diffusers_format import check_exportable
 
     if arguments.format == "onnx":

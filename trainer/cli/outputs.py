@@ -79,7 +79,7 @@ def model_files(*sources: object) -> Iterator[Path]:
 
 def model_inputs(source: str, model: SavedModel) -> Iterator[Path]:
     """A model's own files, and those that it was made from."""
-    from trainer.sampling.sharing import SAMPLES
+    from trainer.sampling.model_card import SAMPLES
 
     yield from model_files(source)
     yield from (path / SAMPLES for path in local_paths(source) if not model.run)

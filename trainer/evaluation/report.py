@@ -16,7 +16,8 @@ from trainer.evaluation.tables import with_interval
 from trainer.evaluation.verdict import findings_of, warnings_of
 from trainer.files import read_json, replacing, write_json
 from trainer.storage.checkpoint import MANIFEST, published
-from trainer.storage.copy_history import CopyHistory, class_tallies, copying_in_scores, records_of, standing_record
+from trainer.storage.copy_counts import CopyCounts
+from trainer.storage.copy_history import CopyHistory, copying_in_scores, records_of, standing_record
 from trainer.storage.copy_tally import Tally
 from trainer.storage.run_folder import Row, RunFolder
 
@@ -101,17 +102,17 @@ def write_summary(
 
 def class_rows(counts: dict[str, int], rows: Sequence[Row], scores: Sequence[Row]) -> tuple[int | None, list[Row]]:
     """The step that was last measured, and its classes, with those that copy first."""
-    record = standing_record(rows)
-    step, tallies = (record.step, dict(record.copy_classes)) if record else (None, {})
+    step, copies = None, CopyCounts()
+    if record := standing_record(rows):
+        step = record.step
+        copies.add_check(record)
     figures: dict[str, Row] = {}
-    for score in (score for score in scores if score["step"] == step and score["is_own_sampling"]):
+    for score in (score for score in scores if score["step"] == step):
+        copies.add_score(score, is_current=score["is_own_sampling"])
         for name, each in score["by_class"].items():
-            if "kid" in each and each["count"] >= figures.get(name, each)["count"]:
+            if score["is_own_sampling"] and "kid" in each and each["count"] >= figures.get(name, each)["count"]:
                 figures[name] = each
-        for name, tally in class_tallies(score).items():
-            if score["copies_of"] != "the training images" and not tally.is_copying:
-                continue  # other images cannot clear a class
-            tallies[name] = max(tallies.get(name, tally), tally, key=lambda each: each.weight)
+    tallies = copies.by_class
     names = sorted(counts or tallies, key=lambda name: not (name in tallies and tallies[name].is_copying))
     return step, [
         {"name": name, "images": counts.get(name), "tally": tallies.get(name), "score": figures.get(name)}
@@ -162,12 +163,11 @@ def write_report(folder: RunFolder, rows: Sequence[Row], shared_as: Path | None 
     summary, scores, step = read_json(folder.summary_file), folder.scores(), rows[-1]["step"] if rows else 0
     last_shown = min(last_step_without_copies(rows, scores), last_step_checked(folder)) if shared_as else math.inf
     previews = [row["step"] for row in rows if row["step"] <= last_shown and folder.preview(row["step"]).exists()]
-    pictures = [
-        *(["final", "trajectory"] if step <= last_shown else []),
-        *([] if shared_as else ["real", "neighbours", "described"]),
-    ]
+    pictures = ["final", "trajectory"] if step <= last_shown else []
+    if not shared_as:
+        pictures += ["real", "neighbours", "described"]
     measured_step, classes = class_rows(summary.get("class_counts", {}), rows, scores)
-    findings, count = findings_of(rows), len(warnings_of(rows))
+    findings, warning_count = findings_of(rows), len(warnings_of(rows))
     record = standing_record(rows)
     later = None if record and record.is_over_limit else copying_in_scores(folder, step)
     page = template().render(
@@ -176,8 +176,8 @@ def write_report(folder: RunFolder, rows: Sequence[Row], shared_as: Path | None 
         notes=summary.get("notes", []),
         file_notes=[] if shared_as else summary.get("file_notes", []),
         step=step,
-        warnings=[*findings[:count], *filter(None, [later, handed_out(folder, rows, step)])],
-        findings=findings[count:],
+        warnings=[*findings[:warning_count], *filter(None, [later, handed_out(folder, rows, step)])],
+        findings=findings[warning_count:],
         classes=classes[:MOST_CLASSES],
         more_classes=len(classes[MOST_CLASSES:]),
         measured_step=measured_step,

@@ -1,0 +1,109 @@
+"""The README.md of an export."""
+
+import json
+import re
+from pathlib import Path
+
+import jinja2
+
+from trainer.config.section import format_size
+from trainer.data.ranges import described
+from trainer.sampling.steering import ATTRIBUTE_ROWS
+from trainer.storage.copy_counts import CopyCounts
+from trainer.storage.copy_history import CopyHistory, CopyRecord, copying_classes, sampling_name
+from trainer.storage.copy_tally import CONFIDENCE_Z, COPY_LIMIT
+from trainer.storage.export import ONNX_SCRIPT
+from trainer.storage.saved_model import SavedModel
+
+CARD, SAMPLES = "README.md", "samples.png"
+MOST_CLASSES = 100
+
+
+class Code(str):
+    """Text that is already safe where it stands."""
+
+
+def as_text(value: object) -> str:
+    """Names are the user's text, so nothing in them may act as Markdown or HTML."""
+    if isinstance(value, Code):
+        return value
+    return re.sub(r"[^\w\s.,/%'()-]|[^\S ]|_", lambda match: f"&#{ord(match[0])};", str(value))
+
+
+def measurements(model: SavedModel) -> dict[str, object]:
+    """Of this very checkpoint, with the sampling options that it has now."""
+    run, untuned = model.run, model.untuned or model.config.sampling
+    row = next((row for row in run.metrics() if row["step"] == model.step), {}) if run else {}
+    scores = [score for score in run.scores() if score["step"] == model.step] if run else []
+    current = [score for score in scores if score["sampling"] == model.config.sampling.model_dump(exclude_none=True)]
+    counts = CopyCounts()
+    for score in scores:
+        counts.add_score(score, is_current=score in current)
+    if "copy_rate" in row:
+        counts.add_check(CopyRecord.of(row), is_current=row.get("sampling") == sampling_name(untuned))
+    pooled, by_class = counts.pooled, counts.by_class
+    copying = list(copying_classes(by_class))
+    is_copying = bool(copying or (pooled and pooled.is_copying))
+    is_proven = all(tally and tally.interval[1] < COPY_LIMIT for tally in (pooled, *map(by_class.get, model.classes)))
+    is_cleared_by_run = run and CopyHistory.of(run, untuned, bool(model.classes)).is_cleared(model.step)
+    kid_sampling, _, _ = row.get("kid_basis", "").rpartition(" ")  # its last word names the real images
+    return {
+        "metrics": row,
+        "has_kid": kid_sampling == sampling_name(untuned),
+        "scores": [score for score in current if "features" in score],
+        "pooled": pooled,
+        "by_class": by_class,
+        "copying": copying,
+        "is_copying": is_copying,
+        "is_cleared": not is_copying and (is_proven or is_cleared_by_run),
+        "shown_classes": sorted(model.classes, key=lambda name: name not in copying)[:MOST_CLASSES],
+    }
+
+
+def steering_arguments(model: SavedModel) -> str:
+    """For the card's call of `sample`, each after a comma."""
+    options, arguments = model.config.condition, []
+    if options.takes_image:
+        arguments.append('input="input.png"' + (', mask="mask.png"' if options.inpaint else ""))
+    if model.classes:
+        arguments.append("label=model.classes[0]")
+    if options.columns:
+        name, values = next(iter(options.attributes.items()))
+        arguments.append(f"attributes={ {name: values[0]}!r}")
+    if options.text:
+        arguments.append('prompt="what to draw"')
+    return "".join(f", {argument}" for argument in arguments)
+
+
+def write_card(model: SavedModel, folder: Path, format: str, licence: str | None, name: str) -> None:
+    """`folder` holds the rest of the export already. The card's code opens `name`."""
+    diffusers, options = format == "diffusers", model.config.condition
+    (height, width), factor = model.config.image_size, options.upscale or 1
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("trainer.sampling", "."), finalize=as_text, trim_blocks=True
+    )
+    card = templates.get_template("model_card.md.jinja").render(
+        config=model.config.shareable(),
+        size=format_size(model.config.image_size),
+        ranges=described(model.config.dataset.range or ()),
+        input_ranges=described(options.range or ()),
+        step=model.step,
+        pins=model.pins,
+        # diffusers adds the offset to each timestep, and the last must stay on the schedule.
+        inference_steps=model.config.diffusion.timesteps - model.scheduler.get("steps_offset", 0),
+        classes=() if diffusers else model.classes,
+        class_counts=model.class_counts,
+        has_samples=(folder / SAMPLES).exists(),
+        diffusers=diffusers,
+        format=format,
+        script=Code((folder / ONNX_SCRIPT).read_text(encoding="utf-8")) if format == "onnx" else None,
+        takes_image=options.takes_image,
+        input_size=format_size((height // factor, width // factor)),
+        steering=Code(steering_arguments(model)),
+        attribute_rows=f"{ATTRIBUTE_ROWS:,}",
+        licence=licence and Code(licence),
+        location=Code(json.dumps(name)),
+        z=CONFIDENCE_Z,
+        **measurements(model),
+    )
+    (folder / CARD).write_text(card + "\n", encoding="utf-8", errors="replace")
