@@ -8,6 +8,7 @@ import jinja2
 
 from trainer.config.section import format_size
 from trainer.data.ranges import described
+from trainer.files import replacing
 from trainer.sampling.steering import ATTRIBUTE_ROWS
 from trainer.storage.copy_counts import CopyCounts
 from trainer.storage.copy_history import CopyHistory, CopyRecord, copying_classes, sampling_name
@@ -17,6 +18,7 @@ from trainer.storage.saved_model import SavedModel
 
 CARD, SAMPLES = "README.md", "samples.png"
 MOST_CLASSES = 100
+OUTDATED = "> **The sampling options have been changed.** The samples, scores and counts of copies here are for"
 
 
 class Code(str):
@@ -107,3 +109,25 @@ def write_card(model: SavedModel, folder: Path, format: str, licence: str | None
         **measurements(model),
     )
     (folder / CARD).write_text(card + "\n", encoding="utf-8", errors="replace")
+
+
+def note_changed_sampling(folder: Path, before: str, after: str) -> None:
+    """An export cannot measure itself again, and its card may have been edited, so that only gains or loses a note.
+
+    `before` and `after` are the sampling options as flags.
+    """
+    if before == after or not (card := folder / CARD).exists():
+        return
+
+    def note(flags: str) -> bytes:
+        return f"\n{OUTDATED} `{flags}`.\n".encode()
+
+    content = card.read_bytes()
+    if OUTDATED.encode() in content:
+        content = content.replace(note(after), b"")  # if they are back to what was measured
+    else:
+        title = re.search(rb"^# A diffusion model of .*\n", content, re.MULTILINE)
+        place = title.end() if title else len(content)
+        content = content[:place] + note(before) + content[place:]
+    with replacing(card) as partial:
+        partial.write_bytes(content)
