@@ -303,12 +303,22 @@ class Pipeline:
         return to_pixels(images, keeps_depth=bool(self.config.dataset.range))
 
     def trajectory(
-        self, indices: Sequence[int], seed: int, frames: int, last: int | None = None, **options: Any
+        self,
+        indices: Sequence[int],
+        seed: int,
+        frames: int,
+        last: int | None = None,
+        label: Labels = None,
+        prompt: Prompts = None,
+        attributes: Mapping[str, object] | None = None,
+        **sampling: Any,
     ) -> np.ndarray:
         """(frames, N, H, W, C): evenly spaced moments of the last so many denoising steps, or of all."""
-        states = deque((state.cpu() for state in self.states(indices, seed, **options)), last and last + 1)
-        chosen = np.linspace(len(states) - 1, 0, min(frames, len(states))).round().astype(int)[::-1]
-        return np.stack([self.decoded(states[moment].to(self.device)) for moment in chosen])
+        steps = len(self.sigmas(self.settings(sampling))) - 1
+        span = min(last or steps, steps)
+        chosen = steps - span + np.linspace(span, 0, min(frames, span + 1)).round()
+        states = self.states(indices, seed, label, prompt=prompt, attributes=attributes, **sampling)
+        return np.stack([self.decoded(state) for step, state in enumerate(states) if step in chosen])
 
     def settings(self, overrides: dict[str, Any]) -> SamplingConfig:
         settings = validate(SamplingConfig, self.config.sampling.model_dump() | overrides)
