@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from trainer.cli.arguments import add_choice_arguments, open_source, picture_path, pipeline_of
-from trainer.cli.outputs import check_outputs, data_files, model_files, model_inputs
+from trainer.cli.outputs import check_outputs, data_files, model_files, model_inputs, shortened
 from trainer.cli.scoring import add_scoring_arguments, joined_device, request_of
 from trainer.config.flags import Options, flatten, given_flags, read_flags, validate
 from trainer.config.model import SamplingConfig
@@ -79,4 +79,4 @@ def run(arguments: argparse.Namespace) -> None:
     if found:
         save_picture(found[1], picture)
         print(json.dumps(found[0]) if arguments.json else comparison_table(found[0]))
-        logger.info("The same seeds and classes, a row for each: %s", picture)
+        logger.info("The same seeds and classes, a row for each: %s", shortened(picture))

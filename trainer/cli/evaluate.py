@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from trainer.cli.arguments import add_model_arguments, open_source, picture_path, pipeline_of
-from trainer.cli.outputs import check_outputs, data_files, model_files, model_inputs
+from trainer.cli.outputs import check_outputs, data_files, model_files, model_inputs, shortened
 from trainer.cli.scoring import add_scoring_arguments, joined_device, request_of
 from trainer.config.flags import given_flags, read_flags
 from trainer.config.model import SamplingConfig
@@ -39,6 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     device, ranks, request = joined_device(), Ranks(), request_of(arguments, not arguments.copies_only)
     model, own_picture = None if holds_images(Path(arguments.source)) else open_source(arguments), None
+    if model and arguments.size:
+        raise UserError("--size is for a folder of images; a model is scored at its own size")
     if model:
         pipeline, sampling = pipeline_of(model, arguments, device), given_flags(arguments, SamplingConfig)
         real = real_images(ranks, model, request)
@@ -46,6 +48,8 @@ def run(arguments: argparse.Namespace) -> None:
         candidates = model_candidates(model, pipeline, real, request, arguments.seed, sampling)
         if model.run and real[1] and not arguments.neighbours and os.access(model.run.samples, os.W_OK):
             own_picture = model.run.picture(f"neighbours_{model.step:08d}")
+    elif given_flags(arguments, SamplingConfig):
+        raise UserError(f"{arguments.source} holds images and no model, so sampling options have no effect on it")
     else:
         candidates = folder_candidates(ranks, arguments.source, arguments.size, request)
 
@@ -70,7 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
     disband()
     if not evaluation:
         return
-    result = evaluation.result
+    result, picture = evaluation.result, None
     if evaluation.search:
         if picture := arguments.neighbours or own_picture:
             evaluation.save_neighbours(picture)
@@ -78,4 +82,4 @@ def run(arguments: argparse.Namespace) -> None:
             evaluation.save_list(arguments.list)
         result = result | {"neighbours": picture and str(picture)}
     evaluation.keep_with_run()
-    print(json.dumps(result) if arguments.json else evaluation_table(result))
+    print(json.dumps(result) if arguments.json else evaluation_table(result, picture and shortened(picture)))

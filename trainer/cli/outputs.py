@@ -20,8 +20,13 @@ MODEL_SUBFOLDERS = ("checkpoints", "checkpoints/*", "autoencoder", "text_encoder
 
 def check_outputs(files: Iterable[Path], inputs: Iterable[Path], overwrite: bool, folder: Path | None = None) -> None:
     """Raises unless `files` may be written. `folder`, which a command fills, may not be an input folder either."""
-    # `new/../a.png` is nothing yet, but is `a.png` once `new` has been made.
-    taken = {key: file for file in files if (key := inode(Path(realpath(file))))}
+    places: dict[str, Path] = {}
+    for file in files:
+        # `new/../a.png` is nothing yet, but is `a.png` once `new` has been made.
+        if (place := realpath(file)) in places:
+            raise UserError(f"two of the outputs would be written to {file}; give each a name of its own")
+        places[place] = file
+    taken = {key: file for place, file in places.items() if (key := inode(Path(place)))}
     filled = inode(Path(realpath(folder))) if folder else None
     for source in inputs if taken or filled else ():
         if (key := inode(source)) is None:
@@ -32,6 +37,13 @@ def check_outputs(files: Iterable[Path], inputs: Iterable[Path], overwrite: bool
             raise UserError(f"{taken[key]} would replace the input {source}; choose another place")
     if taken and not overwrite:
         raise UserError(f"{next(iter(taken.values()))} exists already; choose another place, or pass --overwrite")
+
+
+def shortened(path: Path) -> Path:
+    """For messages: from the current folder, if it lies in there."""
+    with suppress(ValueError, OSError):
+        return path.relative_to(Path.cwd())
+    return path
 
 
 def inode(path: Path) -> tuple[int, int] | None:

@@ -1,6 +1,7 @@
 """The results of `imago evaluate` and `imago compare`, as text."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from trainer.storage.copy_history import class_tallies
@@ -44,7 +45,7 @@ def fidelity(row: Result) -> str:
     return f"PSNR {row['psnr']:.2f} dB and SSIM {row['ssim']:.3f}"
 
 
-def evaluation_table(result: Result) -> str:
+def evaluation_table(result: Result, picture: Path | None = None) -> str:
     lines = []
     if "features" in result:
         rows = [["", "count", result["distance"], "KID", "precision", "recall"]]
@@ -66,8 +67,8 @@ def evaluation_table(result: Result) -> str:
     if result["by_class"]:
         lines += ["", *class_table(result), ""]
     lines += result["remarks"]
-    if result.get("neighbours"):
-        lines.append(f"The closest pairs: {result['neighbours']}")
+    if picture:
+        lines.append(f"The closest pairs: {picture}")
     return "\n".join(map(printable, lines)).rstrip()
 
 
