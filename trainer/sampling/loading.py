@@ -123,6 +123,17 @@ def build_pipeline(
     )
 
 
+def device_named(name: str | torch.device | None) -> torch.device:
+    if name is None or name == "auto":
+        return hardware.default_device()
+    try:
+        device = torch.device(name)
+        hardware.default_device(device.type)  # which refuses a GPU that is not there
+    except RuntimeError:
+        raise UserError(f"`device` takes a name such as cpu, cuda, cuda:1 or mps, not {name!r}") from None
+    return device
+
+
 def load(
     source: str | os.PathLike[str],
     *,
@@ -139,7 +150,7 @@ def load(
     `origin`. `newest` takes the very newest, and `best` the one of lowest KID, or else of lowest held-out error.
     `trust_code` allows importing a network that the model names; `network` gives its class instead.
     """
-    device = torch.device(device or hardware.default_device())
+    device = device_named(device)
     if device.type == "cpu":
         hardware.keep_freed_memory()
     model = open_model(os.fspath(source), best, newest)
