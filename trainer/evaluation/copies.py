@@ -124,7 +124,7 @@ class PixelSearch:
         self.normal = float(np.median(finite)) if len(finite) else math.nan
 
     def scores(self, queries: Examples) -> tuple[np.ndarray, np.ndarray]:
-        """And the codes of the nearest images."""
+        """Each query's score, and the code of its nearest image."""
         distances, codes = self.distances(queries, RIVALS + 1)
         # A picture that the data holds many times has only its twins for rivals, so a twin of it is a copy outright.
         scores = torch.where(distances[:, 0] <= self.twin, 0, scores_of(distances))
@@ -208,7 +208,7 @@ class CopySearch:
         return AlignedSearch(self.searched, SIDE, self.device, self.interrupt)
 
     def aligned_ratios(self, images: Examples, itself: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """And the codes of the nearest training images."""
+        """Each image's raw score once it is aligned, and the code of its nearest training image."""
         distances, codes = self.aligned.nearest(images, RIVALS + 1, itself)
         return scores_of(distances + RESAMPLING_ERROR).numpy(), codes[:, 0].numpy()
 

@@ -1,16 +1,26 @@
 """Drawing samples with the near-copies left out."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from trainer.evaluation.copies import CopySearch
 from trainer.evaluation.measuring import chunk_size
-from trainer.sampling.files import Drawn
 
 MOST_ATTEMPTS = 20
 ATTEMPT_STRIDE = 2**32
 LEAST_SCORE = 0.75  # what a copier draws just above the threshold of a copy still looks like its original
+
+
+class Drawn(NamedTuple):
+    places: np.ndarray
+    """Among the samples that were asked for."""
+    indices: np.ndarray
+    """Of their noise."""
+    pixels: np.ndarray
+    left_out: np.ndarray
+    """The places whose sample was a copy."""
 
 
 def without_copies(

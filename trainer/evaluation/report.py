@@ -120,8 +120,8 @@ def class_rows(counts: dict[str, int], rows: Sequence[Row], scores: Sequence[Row
     ]
 
 
-def handed_out(folder: RunFolder, rows: Sequence[Row], step: int) -> str | None:
-    """Said only where it is not the newest."""
+def older_checkpoint_warning(folder: RunFolder, rows: Sequence[Row], step: int) -> str | None:
+    """A warning that commands take an older checkpoint than the newest, if they do."""
     record = records_of(rows).get(step)
     if not record or record.passes or not (config := folder.read_config()) or not config.regularize:
         return None
@@ -176,7 +176,7 @@ def write_report(folder: RunFolder, rows: Sequence[Row], shared_as: Path | None 
         notes=summary.get("notes", []),
         file_notes=[] if shared_as else summary.get("file_notes", []),
         step=step,
-        warnings=[*findings[:warning_count], *filter(None, [later, handed_out(folder, rows, step)])],
+        warnings=[*findings[:warning_count], *filter(None, [later, older_checkpoint_warning(folder, rows, step)])],
         findings=findings[warning_count:],
         classes=classes[:MOST_CLASSES],
         more_classes=len(classes[MOST_CLASSES:]),

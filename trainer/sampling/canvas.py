@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def grid_of(model: "Pipeline") -> int:
-    """In a sample's pixels: where both a latent and a pixel of an upscaler's input begin."""
+    """The step, in a sample's pixels, that keeps a window aligned with latents and with an upscaler's input."""
     return math.lcm(model.codec.stride, model.config.condition.upscale or 1)
 
 
@@ -38,7 +38,7 @@ def squashed(levels: np.ndarray, size: tuple[int, ...], options: DatasetConfig) 
 
 
 def read_input(model: "Pipeline", source: Input, mask: Input | None) -> tuple[Pixels, np.ndarray | None]:
-    """With its holes. It is whole, unless the model sees only framed images and none of its pixels has to stay."""
+    """The input and its holes. It keeps its size for a mask, an upscaler or patches, and is otherwise framed."""
     config = model.config
     is_whole = mask or config.condition.upscale or config.dataset.fit == "patches"
     original = read_image(source, input_options(config), None if is_whole else config.image_size)

@@ -48,7 +48,9 @@ def image_channels(config: Config, diffused: int) -> int:
     options = config.condition
     if options.image and not config.model.autoencoder:
         return options.channels or 3
-    return diffused + options.inpaint if options.takes_image else 0
+    if options.inpaint:
+        return diffused + 1  # for the mask
+    return diffused if options.takes_image else 0
 
 
 def condition_of(

@@ -68,7 +68,7 @@ class Edit:
         return bool(self.inputs or self.tile)
 
     def files(self) -> Iterator[Path]:
-        """And the folders that were searched for them."""
+        """The inputs' and masks' files, and the folders that were searched for them."""
         for each in self.inputs + self.masks:
             if isinstance(each.content, Path):
                 yield from [each.content, each.content.parent] if each.is_in_folder else [each.content]
@@ -101,7 +101,10 @@ class Edit:
             logger.warning("The count leaves out all but the first %d of the %d inputs.", count, len(self.inputs))
 
     def suited(self, model: "Pipeline", label: "Labels", attributes: object) -> "Pipeline":
-        """An input has a class and attributes of its own, which others, taken by chance, would pull it away from."""
+        """The model for these inputs: it is told no class or attributes unless some were asked for.
+
+        An input has its own, and others that were taken by chance would pull the sample away from it.
+        """
         if not self.inputs:
             return model
         is_untold = label is None and model.config.diffusion.label_dropout > 0

@@ -36,16 +36,6 @@ class Pixels(NamedTuple):
         return cls(levels, in_own_units(levels, options.range, options.dtype))
 
 
-class Drawn(NamedTuple):
-    places: np.ndarray
-    """Among the samples that were asked for."""
-    indices: np.ndarray
-    """Of their noise."""
-    pixels: np.ndarray
-    left_out: np.ndarray = np.empty(0, np.int64)
-    """The places whose sample was a copy."""
-
-
 def sample_name(place: int, suffix: str) -> str:
     return f"{place:05d}.{suffix}"
 

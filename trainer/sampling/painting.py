@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 PIXEL_VARIANCE, LATENT_VARIANCE = 0.25, 1.0
-BATCHES_WORTH_A_WORD = 8
+SLOW_SAMPLE_BATCHES = 8  # a sample of more windows than these hold is announced
 
 
 def windows_for(model: "Pipeline", canvas: Canvas | None, tile: bool, batch: int) -> Windows:
@@ -81,7 +81,7 @@ class Painting:
         return lambda x, sigma: self.active.blended(partial(in_windows, sigma), x, image)
 
     def start(self, noise: Tensor) -> tuple[Tensor, list[float]]:
-        """With the levels from there down."""
+        """The first x, and the noise levels from there down."""
         denoiser, sigmas = self.model.denoiser, self.model.sigmas(self.settings)
         if self.known is not None and self.edit.strength < 1:
             variance = LATENT_VARIANCE if self.model.config.model.autoencoder else PIXEL_VARIANCE
@@ -133,7 +133,7 @@ def painted(
         while part := [*islice(alike, samples_at_once(windows))]:
             painting = Painting(model, edit, [canvas for _, canvas in part if canvas], windows, settings)
             rows, own = [row for row, _ in part], [indices[row] for row, _ in part]
-            if (count := len(painting.active.corners)) > BATCHES_WORTH_A_WORD * model.batch_size:
+            if (count := len(painting.active.corners)) > SLOW_SAMPLE_BATCHES * model.batch_size:
                 logger.info("Sample %d takes about as long as %s of the model's own size.", own[0], f"{count:,}")
             noises = sampling_noise(seed, own, painting.shape, model.device)
             if noise is not None:

@@ -1,27 +1,22 @@
 """A denoiser with all that it needs to give images. Previews, commands and the Python API all sample through this."""
 
-import io
-import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torch import Tensor
 
 from trainer.config.flags import validate
 from trainer.config.model import SamplingConfig
 from trainer.config.run import Config
 from trainer.data.batches import to_pixels
-from trainer.data.pictures import grid, to_pil
+from trainer.data.pictures import to_pil
 from trainer.data.ranges import in_own_units
-from trainer.data.sheets import class_sheet
 from trainer.diffusion.condition import Condition, is_empty
 from trainer.diffusion.denoiser import Denoiser
 from trainer.diffusion.guidance import guided_estimate, guided_levels
@@ -31,10 +26,11 @@ from trainer.models.codecs import Codec
 from trainer.sampling.averages import Averages
 from trainer.sampling.conditions import takes_guidance
 from trainer.sampling.edit import Edit
-from trainer.sampling.files import Pixels, at_one_size, save_animation
+from trainer.sampling.files import Pixels
 from trainer.sampling.inputs import Given
 from trainer.sampling.noise import sampling_noise
 from trainer.sampling.painting import painted
+from trainer.sampling.samples import Samples
 from trainer.sampling.steering import Prompts, Steering, turn_lengths
 from trainer.sampling.walk import FRAMES, stops_of, walked
 from trainer.text import composed, listed, near_matches
@@ -43,38 +39,6 @@ CLASSES_LISTED = 10
 # A CPU is fastest while its activations fit in cache; a GPU wants far more at once.
 PIXELS_PER_BATCH = {"cpu": 2**15, "cuda": 2**20}
 Labels = str | int | Sequence[str | int] | None
-
-
-class Samples(list[Image]):
-    """A list of images that shows itself in a notebook, as a grid."""
-
-    labels: Sequence[str | None] = ()
-    """The class that each was drawn as."""
-
-    def grid(self, columns: int = 8) -> Image:
-        """At their own size, with nothing added."""
-        return grid(self.array(), columns)
-
-    def sheet(self, columns: int = 8) -> Image:
-        """Enlarged enough to see, with the names of their classes."""
-        names = list(dict.fromkeys(filter(None, self.labels))) if len(self.labels) == len(self) else []
-        return class_sheet(
-            self.array(), columns, [names.index(name) if name in names else -1 for name in self.labels], names
-        )
-
-    def array(self) -> np.ndarray:
-        """(N, H, W, C). Those that are smaller than the largest get a margin."""
-        return at_one_size([np.atleast_3d(np.asarray(image)) for image in self])
-
-    def animate(self, path: str | os.PathLike[str]) -> None:
-        """Saves them as the frames of a loop, at their own size: a .gif, .webp or .png."""
-        save_animation(self, Path(path))
-
-    def _repr_png_(self) -> bytes | None:
-        if not self:
-            return None
-        self.sheet().save(file := io.BytesIO(), "png")
-        return file.getvalue()
 
 
 def sampling_batch(device_type: str, shape: tuple[int, int, int]) -> int:

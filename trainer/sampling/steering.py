@@ -33,7 +33,7 @@ def as_list(value: object) -> list[object]:
 
 
 def turn_lengths(label: "Labels", prompt: Prompts, attributes: Mapping[str, object] | None) -> list[int]:
-    """Of all that samples take in turn."""
+    """How many labels, prompts and values of each attribute there are for samples to take in turn."""
     return [max(1, len(as_list(each))) for each in (label, prompt, *(attributes or {}).values())]
 
 
@@ -85,7 +85,7 @@ class Steering:
     takes_turns: bool = False
     """Samples take the cases in turn, with their classes. With images they always do."""
     draws_attributes: bool = True
-    """Or else samples are told none."""
+    """If false, samples are told no attributes."""
 
     @cached_property
     def cases_by_label(self) -> dict[int, np.ndarray]:

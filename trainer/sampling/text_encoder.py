@@ -92,5 +92,6 @@ class TextEncoder:
                 if (is_cut := len(ids) == MOST_TOKENS) or self.unknown_tokens(ids):
                     what = f"only its first {MOST_TOKENS} tokens" if is_cut else "only some of its signs"
                     logger.warning("The text encoder reads %s: %r", what, prompt[:60])
-                self.prompts[prompt] = self.features([ids])[0] * bool(prompt.strip())
+                (tokens,) = self.features([ids])
+                self.prompts[prompt] = tokens if prompt.strip() else torch.zeros_like(tokens)
         return pad_sequence([self.prompts[prompt] for prompt in prompts], batch_first=True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -100,14 +101,20 @@ def walked(
         raise UserError(f"a walk needs 1 frame or more for each stop, not {frames}")
     settings, canvas = model.settings(sampling), edit.canvas(model, 0) if edit.inputs else None
     windows = windows_for(model, canvas, edit.tile, batch or model.batch_size)
-    way_there: list[Pixels] = []
-    for place in range(1 if len(stops) == 2 else len(stops)):
-        ends = [stops[place], stops[(place + 1) % len(stops)]]
-        every = torch.arange(frames + (len(stops) == 2), device=model.device) / frames
+
+    def between(ends: list[Stop], count: int) -> Iterator[Pixels]:
+        every = torch.arange(count, device=model.device) / frames
         for shares in every.split(samples_at_once(windows)):
             painting = Painting(model, edit, [canvas] * len(shares) if canvas else [], windows, settings)
             noises = noise_between(model, seed, ends, painting.shape, shares)
-            drawn = painting.drawn(estimate_between(painting, ends, shares), partial(next, noises))
-            way_there += drawn if len(stops) == 2 else []
-            yield from drawn
+            yield from painting.drawn(estimate_between(painting, ends, shares), partial(next, noises))
+
+    if len(stops) > 2:
+        for here, there in pairwise([*stops, stops[0]]):
+            yield from between([here, there], frames)
+        return
+    way_there = []
+    for frame in between(stops, frames + 1):
+        way_there.append(frame)
+        yield frame
     yield from way_there[-2:0:-1]  # between two stops, the way back is the same

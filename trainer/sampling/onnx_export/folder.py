@@ -60,7 +60,9 @@ def tokenizer_of(encoder: TextEncoder) -> Tokenizer:
 def script(model: Pipeline, draws: int) -> str:
     """No text of the user's gets into this code; the names are in the JSON file."""
     config, options = model.config, model.config.condition
-    arguments = ["image", "mask"][: options.takes_image + options.inpaint]
+    arguments = ["image"] if options.takes_image else []
+    if options.inpaint:
+        arguments.append("mask")
     if options.text:
         arguments.append(f'prompt=" ".join(sys.argv[{1 + len(arguments)}:])')
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), trim_blocks=True)
