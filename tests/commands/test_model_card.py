@@ -1,8 +1,12 @@
 """A model card claims only what was measured with the model's sampling options."""
 
+from dataclasses import replace
+
 from tests.support.runs import imago
 from trainer.evaluation.report import class_rows
+from trainer.sampling.model_card import write_card
 from trainer.storage.copy_tally import Tally
+from trainer.storage.opening import open_model
 from trainer.storage.run_folder import RunFolder
 
 
@@ -58,3 +62,10 @@ def test_the_card_and_the_report_agree_on_a_search_of_other_images(run, tmp_path
     assert {row["name"]: row["tally"].count for row in rows} == {"disc": "40 of 200", "square": "0 of 2"}
     card = card_of(run, tmp_path / "model")
     assert "| 40 of 200 |" in card and "| 0 of 2 |" in card
+
+
+def test_local_pairs_are_named_without_an_empty_hash(trained, tmp_path):
+    model = open_model(str(trained))
+    paired = replace(model, config=model.config.updated({"condition.image": "sketches"}), pins={"pairs": {}})
+    write_card(paired, tmp_path, "imago", None, ".")
+    assert "like those of sketches |" in (tmp_path / "README.md").read_text()
