@@ -15,12 +15,11 @@ from trainer.errors import NonFiniteSamplesError
 from trainer.evaluation.class_risk import ClassRisk, Counts, first_round, in_turn, labels_of, next_round
 from trainer.evaluation.copies import Copies, CopySearch
 from trainer.hardware import memory_advice
+from trainer.planning.costs import check_sampling, is_searched_quickly
 from trainer.planning.pacing import (
     CHECK_SAMPLES,
-    check_sampling,
     ends_with_check,
     further_check_samples,
-    is_searched_quickly,
     safe_steps,
 )
 from trainer.planning.sizing import Workload

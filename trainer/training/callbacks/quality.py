@@ -16,7 +16,8 @@ from trainer.errors import NonFiniteSamplesError, UserError
 from trainer.evaluation.features import DINOV2, FeatureNetwork, dinov2
 from trainer.evaluation.kid import Kid
 from trainer.hardware import memory_advice
-from trainer.planning.pacing import check_sampling, quality_plan, quality_steps, reference_count
+from trainer.planning.costs import check_sampling, reference_count
+from trainer.planning.pacing import quality_plan, quality_steps
 from trainer.planning.sizing import Workload
 from trainer.storage.best import scored_rows
 from trainer.storage.copy_history import sampling_name
