@@ -13,6 +13,7 @@ from trainer.errors import UserError
 from trainer.evaluation.scoring import FEWEST_IMAGES
 from trainer.ranks import Ranks
 from trainer.run.describing import described
+from trainer.run.origins import prepared, with_values_of
 from trainer.run.reference import (
     Reference,
     Request,
@@ -23,7 +24,7 @@ from trainer.run.reference import (
     shuffled,
     training_data,
 )
-from trainer.run.run_data import RunData, prepared, with_values_of
+from trainer.run.run_data import RunData
 from trainer.sampling.pipeline import Pipeline, class_indices
 from trainer.sampling.steering import Steering
 from trainer.storage.copy_tally import PROVING_SAMPLES

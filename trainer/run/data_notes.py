@@ -1,52 +1,12 @@
 """What a run's classes and held-out images mean for its results."""
 
-from pathlib import Path
-
 import numpy as np
 
-from trainer.config.run import Config
 from trainer.data.classes import class_sizes
-from trainer.data.ranges import described
 from trainer.run.run_data import RunData
 from trainer.text import counted, listed, printable
 
 STRONG_IMBALANCE = 10
-CLASSES_NAMED = 12
-
-
-def data_facts(data: RunData, config: Config) -> dict[str, str]:
-    """How the images were understood, so that a misreading shows before the time is spent."""
-    options, facts = config.dataset, {}
-    if classes := data.selection.classes:
-        facts["Classes"] = listed(classes, CLASSES_NAMED)
-    if given := condition_fact(config):
-        facts["Condition"] = given
-    facts["Mirroring"] = "on; pass --dataset.flip off if left and right matter" if options.flip else "off"
-    if options.range:
-        mixed = "" if config.channels in (1, 3) else "; pictures spread the channels from red to blue"
-        facts["Values"] = (
-            f"{counted(config.channels, 'channel')} of {options.dtype}, from {described(options.range)}{mixed}"
-        )
-    if options.fit == "patches":
-        how = "at fixed places, as latents are encoded once" if config.model.autoencoder else "at random places"
-        facts["Crops"] = f"{how}, from {counted(data.images.cut_from or 1, 'image')}"
-    return facts
-
-
-def condition_fact(config: Config) -> str:
-    options, parts = config.condition, []
-    if options.image:
-        parts.append(f"the paired image from {Path(options.image).name}")
-    if options.upscale:
-        parts.append(f"the image at 1/{options.upscale} of its size")
-    if options.inpaint:
-        parts.append("the image with holes")
-    for name, values in options.attributes.items():
-        is_text = isinstance(values[0], str)
-        parts.append(f"{name} ({listed([*map(str, values)], 6) if is_text else f'{values[0]:g} to {values[-1]:g}'})")
-    if options.text:
-        parts.append(f"the text of {options.text}, through {Path(options.encoder or '').name}")
-    return listed(parts, between="; ")
 
 
 def data_notes(data: RunData) -> list[str]:

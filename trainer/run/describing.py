@@ -36,7 +36,7 @@ def with_attributes_of(data: RunData, config: Config) -> Config:
 def described(ranks: Ranks, data: RunData, config: Config, encoder: TextEncoder | None) -> RunData:
     options, parts = config.condition, [data.train_conditions, data.held_conditions]
     if options.columns:
-        parts = [replace(part, attributes=attributes_of(config, part)) for part in parts]
+        parts = [replace(part, attributes=attribute_positions(config, part)) for part in parts]
     if options.text and encoder:
         train, held = (part.cells[options.text].tolist() for part in parts)
         if not any(train):
@@ -47,7 +47,7 @@ def described(ranks: Ranks, data: RunData, config: Config, encoder: TextEncoder 
     return replace(data, train_conditions=parts[0], held_conditions=parts[1])
 
 
-def attributes_of(config: Config, part: Conditions) -> np.ndarray:
+def attribute_positions(config: Config, part: Conditions) -> np.ndarray:
     columns = config.condition.attributes.items()
     return np.stack([positions(values, part.cells[name].tolist()) for name, values in columns], axis=1)
 

@@ -22,8 +22,10 @@ from trainer.ranks import Ranks
 from trainer.run.condition_defaults import with_condition_defaults, with_upscaler_sampling
 from trainer.run.describing import described, with_attributes_of
 from trainer.run.fine_tuning import check_binding, fine_tuning_config
+from trainer.run.origins import origins, with_values_of
+from trainer.run.pair_sets import with_pairs_of
 from trainer.run.request import differences
-from trainer.run.run_data import RunData, origins, with_pairs_of, with_values_of
+from trainer.run.run_data import RunData
 from trainer.sampling.loading import build_codec, network_type
 from trainer.sampling.text_encoder import TextEncoder
 from trainer.storage.autoencoder import find_autoencoder

@@ -1,6 +1,5 @@
-"""A run's images, prepared once for all ranks."""
+"""A run's training and held-out examples, with their classes and conditions."""
 
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -8,8 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.config.dataset import DatasetConfig
-from trainer.config.flags import Options
 from trainer.config.run import Config
 from trainer.data.batches import Examples
 from trainer.data.classes import balancing_repeats, members
@@ -17,10 +14,7 @@ from trainer.data.entries import content_id
 from trainer.data.image_list import ImageList, write_list
 from trainer.data.image_set import ImageSet
 from trainer.data.patches import Neighbours
-from trainer.data.prepare import prepare
-from trainer.data.recovery import Origin
 from trainer.data.selection import Part, Selection, fingerprint_of, select
-from trainer.data.sources.columns import IMAGE_FLAG
 from trainer.errors import UserError
 from trainer.evaluation.class_risk import ClassRisk
 from trainer.ranks import Ranks
@@ -34,110 +28,10 @@ from trainer.run.conditions import (
     require_columns,
     write_cells,
 )
-from trainer.run.pairs import pair_origin, paired_rows, pairing_of, report_spare
+from trainer.run.origins import held_out_options, origins, prepared, with_values_of
+from trainer.run.pair_sets import chosen_pairs, recalled_pairs
 from trainer.run.recall import recall
 from trainer.storage.saved_model import Pins
-
-logger = logging.getLogger(__name__)
-SPLIT = "split:"  # and then the split of the data that is held out
-
-
-def prepared(ranks: Ranks, source: str | None, size: tuple[int, int], options: DatasetConfig) -> ImageSet:
-    """The main rank prepares. Another node does so too only if it cannot see that cache."""
-
-    def on_main() -> Path:
-        images = prepare(source, size, options)
-        for line in images.summary():
-            logger.info("%s", line)
-        if objection := images.objection(may_reduce=options.keeps_depth is False):
-            raise UserError(objection)
-        return images.folder
-
-    folder = ranks.from_main(on_main)
-    own = ranks.each(lambda: folder if folder.exists() else prepare(source, size, options).folder)
-    images = ImageSet.open(own[ranks.index]).within(options.range)
-    if len(set(ranks.gathered(fingerprint_of(images.ids, images.labels)))) > 1:
-        raise UserError(f"the nodes found different images in {images.source}; give them the same, or one IMAGO_CACHE")
-    return images
-
-
-def with_values_of(images: ImageSet, config: Config) -> Config:
-    """What the options left to the data. A model keeps it, to read other images alike and to give samples back."""
-    found = {"channels": images.values.shape[-1], "range": images.range, "dtype": images.number_type}
-    return config.filled({f"dataset.{name}": value for name, value in found.items()})
-
-
-def origins(config: Config) -> dict[str, Origin]:
-    """By option: the data, and any source of held-out images. The config has to have the data's values."""
-    options = config.dataset.as_trained()
-    found = {"data": Origin(config.data, config.image_size, options)}
-    if isinstance(config.held_out, str) and config.held_out.startswith(SPLIT):
-        split = options.model_copy(update={"split": config.held_out.removeprefix(SPLIT)})
-        found["held_out"] = Origin(config.data, config.image_size, split)
-    elif isinstance(config.held_out, str):
-        whole = options.model_copy(update=dict.fromkeys(("name", "split", "revision", "folder")))
-        found["held_out"] = Origin(config.held_out, config.image_size, whole)
-    return found
-
-
-def with_pairs_of(images: ImageSet, pairs: ImageSet, config: Config) -> Config:
-    found: Options = {"channels": pairs.values.shape[-1], "range": pairs.range, "dtype": pairs.number_type or "uint8"}
-    found["pairing"] = pairing_of(str(config.condition.image), images)
-    return config.updated({f"condition.{name}": value for name, value in found.items()})
-
-
-def chosen_pairs(
-    ranks: Ranks, config: Config, images: ImageSet, held_images: ImageSet, held_origin: Origin | None
-) -> list[tuple[ImageSet, np.ndarray]]:
-    """For the data and for the held-out source: the set of their pairs, and each image's row in it, or -1."""
-    config = config.updated({"condition.pairing": pairing_of(str(config.condition.image), images)})
-    origin = pair_origin(config, Origin(config.data, config.image_size, config.dataset))
-    try:
-        pairs = held_pairs = prepared(ranks, origin.source, origin.size, origin.options)
-    except UserError as error:
-        if config.condition.pairing == "cell":
-            remedy = "If the inputs are another kind of image than the data, give their folder as --condition.image"
-            raise UserError(f"{remedy}. Read together, {error}") from None
-        if config.condition.pairing != "column":
-            raise
-        reason = str(error).replace(IMAGE_FLAG, "--condition.image")
-        raise UserError(f"--condition.image {config.condition.image} is no folder, and as a column: {reason}") from None
-    rows = held_rows = ranks.from_main(partial(paired_rows, config, images, pairs))
-    if held_origin:
-        origin = pair_origin(with_pairs_of(images, pairs, config), held_origin)
-        is_shared = config.condition.pairing == "name"
-        held_pairs = pairs if is_shared else prepared(ranks, origin.source, origin.size, origin.options)
-        held_rows = ranks.from_main(partial(paired_rows, config, held_images, held_pairs, rows if is_shared else None))
-    ranks.from_main(partial(report_spare, config, pairs, np.append(rows, held_rows)))
-    return [(pairs, rows), (held_pairs, held_rows)]
-
-
-def recalled_pairs(
-    ranks: Ranks, config: Config, file: Path, pins: Pins, is_required: bool, same_set: bool
-) -> list[tuple[ImageSet | None, np.ndarray]]:
-    """The same for the two parts of a run's list, with a row for every image on it."""
-    read: list[ImageList] = []
-    ranks.each(lambda: read.append(ImageList.read(pairs_file(file))))
-    listed, sources, found = read[0], origins(config), []
-    is_apart = "held_out" in sources and config.condition.pairing != "name"
-    in_own_source, rows = listed.entries["is_held_out"] & is_apart, np.full(len(listed), -1)
-    for name, share in (("data", ~in_own_source), ("held_out", in_own_source))[: 1 + is_apart]:
-        commit = pins.get("pairs" if config.condition.pairing == "name" else name, {}).get("commit")
-        origin = replace(pair_origin(config, sources[name]), commit=commit, is_required=is_required)
-        pairs, rows[share] = recall(ranks, listed[share], origin, same_set, reports_others=False)
-        found.append((pairs, rows))
-    return [found[0], found[-1]]
-
-
-def held_out_options(origin: Origin) -> DatasetConfig:
-    """The table that labels the training images need not know the held-out ones."""
-    if origin.options.table or origin.options.label_column:
-        try:
-            origin.read()
-        except UserError as error:
-            logger.warning("The held-out images are read without the table, since %s.", str(error).rstrip("."))
-            return origin.options.model_copy(update={"table": None, "label_column": None})
-    return origin.options
 
 
 @dataclass(frozen=True)
