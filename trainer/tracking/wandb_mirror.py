@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from trainer.config.run import Config
+from trainer.config.training import WandbConfig
 from trainer.storage.run_folder import Row, RunFolder
 from trainer.text import cause
 
@@ -55,7 +56,8 @@ class WandbMirror:
                 self.wandb.teardown(exit_code)
 
     def connect(self, wants_offline: bool) -> None:
-        if not wants_offline and self.wandb.login(prompt=False, verify=False):
+        wants_online = not wants_offline and self.wandb.login(prompt=False, verify=False)
+        if wants_online:
             try:
                 self.writer.ledger.is_online = True
                 self.writer.start_online(dir=self.folder.path)
@@ -65,6 +67,9 @@ class WandbMirror:
                 logger.warning("W&B does not answer (%s); recording offline.", cause(error))
                 self.wandb.teardown()  # the failed attempt would keep the run's id in use
         self.writer.start_offline()
+        # Whoever has no login and has set nothing of W&B's does not use it. The record is there should they begin to.
+        is_configured = self.config.wandb != WandbConfig() or self.writer.ledger.project or self.writer.ledger.entity
+        self.owes_server = bool(wants_online or wants_offline or is_configured)
 
     def submit(self, job: Callable[[], None]) -> None:
         if self.thread.is_alive():
@@ -92,11 +97,13 @@ class WandbMirror:
             self.jobs.put(None)
             self.thread.join(SECONDS_IN_SILENCE)
         if self.thread.is_alive():
-            logger.info("Waiting for W&B. If this is cut short, run: %s", command)
+            if self.owes_server:
+                logger.info("Waiting for W&B. If this is cut short, run: %s", command)
             self.thread.join(self.writer.settings["init_timeout"] + self.writer.settings["finish_timeout"] + 5)
         if self.owes_server:
             logger.info("W&B does not have all of this run. To upload the rest: %s", command)
 
     def finish(self, failed: bool) -> None:
         self.writer.finish(failed)
-        self.owes_server = self.writer.run.offline
+        if not self.writer.run.offline:
+            self.owes_server = False
