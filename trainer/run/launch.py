@@ -66,7 +66,8 @@ def launch(
             inputs = open_inputs(config, given, is_new, begun, folder, ranks, device, network)
             workload = workload_of(inputs, device, ranks)
             plan = plan_of(inputs, given, is_new, checkpoint, workload)
-            if checkpoint and ranks.from_main(partial(is_finished, plan, checkpoint.step, folder)):
+            was_finished = checkpoint and ranks.from_main(partial(is_finished, plan, checkpoint.step, folder))
+            if checkpoint and was_finished:
                 plan = plan.updated(checkpoint.config.budget)
                 if not ranks.from_main(partial(reopen, plan, checkpoint.step, folder)):
                     return None
@@ -89,6 +90,8 @@ def launch(
         with trainer.memory_advice():
             trainer.restore(checkpoint)
         with stop:
+            if checkpoint and not was_finished:
+                logger.info("Resuming from step %d.", trainer.step)
             trainer.train(ranks.from_main(lambda: {row["step"]: row for row in folder.metrics()}.get(trainer.step)))
         return stop.signal
 

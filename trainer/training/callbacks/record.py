@@ -1,6 +1,7 @@
 """The record of a run: its status, metrics.jsonl, the terminal, W&B and the report. Only the main rank writes it."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -34,6 +35,10 @@ def headline(row: Row) -> list[str]:
     return figures
 
 
+def sentence_per_line(text: str) -> str:
+    return re.sub(r"\. +", ".\n  ", text.strip())
+
+
 class Record(Callback):
     """It comes first among the callbacks, so that it is left last, and records how all the others ended."""
 
@@ -58,8 +63,6 @@ class Record(Callback):
         has_failed = True
         try:
             with recording_failure(self.folder):
-                if trainer.step:
-                    logger.info("Resuming from step %d.", trainer.step)
                 running = partial(self.folder.update_status, state="running", wandb_id=self.wandb_id, error=None)
                 trainer.ranks.from_main(running)
                 self.prepare()
@@ -125,7 +128,7 @@ class Record(Callback):
             saved = self.folder.status().get("saved_step", 0)
             logger.info("Stopped by %s, and saved at step %d. The same command continues.", trainer.stop_reason, saved)
             return
-        logger.info("Finished at step %d. %s", trainer.step, verdict_of(self.rows))
+        logger.info("%s", sentence_per_line(f"Finished at step {trainer.step}. {verdict_of(self.rows)}"))
         history = CopyHistory.of(self.folder, trainer.plan.sampling)
         if trainer.plan.regularize and not history.is_acceptable(trainer.step):
             announce(open_model(str(self.folder.path)))
