@@ -67,7 +67,7 @@ def build_trainer(
 def fit_to_data(denoiser: Denoiser, plan: Plan, examples: Examples) -> None:
     sample = examples.spread(max(16, VALUES_TO_FIT // examples.array[0].size))
     columns = fixed_columns(plan, replace(sample, captions=None), np.arange(len(sample)), torch.device("cpu"))
-    columns |= {name: each.as_shown() for name, each in sample.image_columns.items()}
+    columns |= {name: each.as_shown() for name, each in sample.image_columns.items() if each.neighbours}
     denoiser.fit(*unchanged(plan, sample, columns))
     if plan.condition.columns:
         order = generator(plan.seed, Purpose.EVALUATION).permutation(len(examples))

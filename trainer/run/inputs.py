@@ -34,7 +34,6 @@ from trainer.storage.hub_models import fetch
 from trainer.storage.opening import announce, open_model
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.saved_model import Pin, Pins, SavedModel, at_commit
-from trainer.storage.text_encoder import find_encoder
 
 
 class Inputs(NamedTuple):
@@ -179,7 +178,8 @@ def pinned_codec(ranks: Ranks, config: Config, known: Pin, device: torch.device)
 def pinned_encoder(ranks: Ranks, config: Config, known: Pin, device: torch.device) -> TextEncoder | None:
     if not (config.condition.text and (source := config.condition.encoder)):
         return None
-    encoder = TextEncoder(source, ranks.from_main(lambda: find_encoder(source, known)[1]), device)
+    encoder = TextEncoder(source, known, device)
+    encoder.pin = ranks.from_main(lambda: encoder.found[1])
     ranks.each(lambda: encoder.settings.hidden_size)  # another node may have other files there
     return encoder
 
