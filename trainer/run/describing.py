@@ -38,10 +38,10 @@ def described(ranks: Ranks, data: RunData, config: Config, encoder: TextEncoder 
     if options.columns:
         parts = [replace(part, attributes=attribute_positions(config, part)) for part in parts]
     if options.text and encoder:
-        train, held = (part.cells[options.text].tolist() for part in parts)
+        train, held = ([*map(first_caption, part.cells[options.text])] for part in parts)
         if not any(train):
             raise UserError(f"the column {options.text!r} is empty for every training image")
-        captions = encoded_captions(ranks, encoder, [*map(first_caption, train + held)])
+        captions = encoded_captions(ranks, encoder, train + held)
         shares = slice(len(train)), slice(len(train), None)
         parts = [replace(part, captions=captions.subset(share)) for part, share in zip(parts, shares, strict=True)]
     return replace(data, train_conditions=parts[0], held_conditions=parts[1])

@@ -165,7 +165,7 @@ class RunFolder:
         numbered = (re.fullmatch(r"(?:step|neighbours)_(\d{8,})\.png", path.name) for path in self.samples.glob("*"))
         stale = [self.samples / match[0] for match in numbered if match and int(match[1]) > step]
         if not is_finished:
-            stale += [self.picture("final"), self.picture("trajectory"), self.animation]
+            stale += [*map(self.picture, ("final", "trajectory", "described")), self.animation]
         if not step:
             stale += [self.picture("neighbours"), self.report_file]
         for path in stale:
