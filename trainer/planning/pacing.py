@@ -21,8 +21,8 @@ from trainer.planning.costs import (
     step_cost,
 )
 from trainer.planning.sizing import Workload, steps_of_epochs
-from trainer.storage.copy_history import SAFE_PASSES
 from trainer.storage.copy_tally import PROVING_SAMPLES
+from trainer.storage.safe_steps import SAFE_PASSES
 
 PREVIEW_SHARE, EVALUATION_SHARE, MOST_REVIEWS = 0.015, 0.0175, 25
 FINAL_PREVIEW_SHARE, FINAL_COUNTS = 0.03, (32, 24, 16, 8)

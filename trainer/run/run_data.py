@@ -14,6 +14,7 @@ from trainer.data.entries import content_id
 from trainer.data.image_list import ImageList, write_list
 from trainer.data.image_set import ImageSet
 from trainer.data.patches import Neighbours
+from trainer.data.repeats import repeats_by_label
 from trainer.data.selection import Part, Selection, fingerprint_of, select
 from trainer.errors import UserError
 from trainer.evaluation.class_risk import ClassRisk
@@ -186,12 +187,7 @@ class RunData:
 
     @cached_property
     def repeats_by_label(self) -> dict[int, int]:
-        """How often an epoch shows each class's most repeated images, not counting a hundredth of its showings."""
-        _, look = np.unique(self.images.looks[self.listed_train.rows], return_inverse=True)
-        times = np.bincount(look, self.showings)[look]
-        return {
-            label: int(np.quantile(times[group], 0.99)) for label, group in members(self.listed_train.labels).items()
-        }
+        return repeats_by_label(self.images.looks[self.listed_train.rows], self.listed_train.labels, self.showings)
 
     @property
     def repeats(self) -> int:

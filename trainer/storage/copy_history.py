@@ -7,10 +7,9 @@ from trainer.config.model import SamplingConfig
 from trainer.storage.copy_tally import COPY_LIMIT as COPY_LIMIT
 from trainer.storage.copy_tally import PROVING_SAMPLES, Tally, percent
 from trainer.storage.run_folder import Row, RunFolder
+from trainer.storage.safe_steps import stored_safe_steps
 from trainer.text import counted, listed
 
-SAFE_PASSES = 64
-"""Over an image. In the runs of docs/copying.md, reaching the limit took over twice as many."""
 CLASSES_NAMED = 3
 
 
@@ -151,8 +150,7 @@ class CopyHistory:
     @classmethod
     def of(cls, run: RunFolder, sampling: SamplingConfig, has_classes: bool = False) -> "CopyHistory":
         rows = run.metrics()
-        by_epochs = next((SAFE_PASSES * row["step"] / row["epoch"] for row in rows if "epoch" in row), 0)  # format 1
-        return cls(records_of(rows), run.status().get("safe_steps", by_epochs), sampling_name(sampling), has_classes)
+        return cls(records_of(rows), stored_safe_steps(run, rows), sampling_name(sampling), has_classes)
 
     def is_cleared(self, step: int) -> bool:
         """Whether the checkpoint is known to have fewer copies than the limit, in each class."""

@@ -10,9 +10,10 @@ from trainer.storage import diffusers_format, export
 from trainer.storage.averages import synthesized, tracked_lengths
 from trainer.storage.best import best_step
 from trainer.storage.checkpoint import MANIFEST, Checkpoint, DamagedError, newest_good, published
-from trainer.storage.copy_history import COPY_LIMIT, SAFE_PASSES, CopyHistory, copying_in_scores, sampling_name
+from trainer.storage.copy_history import COPY_LIMIT, CopyHistory, copying_in_scores, sampling_name
 from trainer.storage.hub_models import fetch
 from trainer.storage.run_folder import RunFolder, tuned_options
+from trainer.storage.safe_steps import SAFE_PASSES
 from trainer.storage.saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
