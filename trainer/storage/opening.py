@@ -10,7 +10,9 @@ from trainer.storage import diffusers_format, export
 from trainer.storage.averages import synthesized, tracked_lengths
 from trainer.storage.best import best_step
 from trainer.storage.checkpoint import MANIFEST, Checkpoint, DamagedError, newest_good, published
-from trainer.storage.copy_history import COPY_LIMIT, CopyHistory, copying_in_scores, sampling_name
+from trainer.storage.copy_evidence import CopyEvidence, history_of
+from trainer.storage.copy_history import CopyHistory, copying_in_scores, sampling_name
+from trainer.storage.copy_tally import COPY_LIMIT
 from trainer.storage.hub_models import fetch
 from trainer.storage.run_folder import RunFolder, tuned_options
 from trainer.storage.safe_steps import SAFE_PASSES
@@ -107,33 +109,37 @@ def copying_at(history: CopyHistory, step: int) -> str:
     if record := history.records.get(step):
         other = " They were drawn with other options." if record.sampling not in (None, history.sampling) else ""
         return f"At step {step}, {record}.{other}"
-    if step < history.safe_steps:
-        return f"By step {step} it had made fewer than {SAFE_PASSES} passes over its images, too few to memorise them."
     return f"Copying was not measured at step {step}."
 
 
 def announce(model: SavedModel) -> None:
     """Names the model. What the user might not expect is a warning, which a Python caller sees by default too."""
-    if model.run is None:
+    if not (model.run and (history := history_of(model))):
         logger.info("Using %s", model.origin)
         return
     if model.config.condition.takes_image:
         logger.info("Using %s\nCopying is not measured for a model that is given an image.", model.origin)
         return
-    history = CopyHistory.of(model.run, model.untuned or model.config.sampling, bool(model.classes))
-    steps = list(published(model.run.checkpoints))
-    newest, surprises = max(steps, default=model.step), []
-    if not history.is_cleared(model.step):
-        limit = f"under {COPY_LIMIT:.0%} copies" + (" in every class" if model.classes else "")
-        if cleared := [step for step in steps if history.is_cleared(step)]:
-            surprises += [f"It is not known to have {limit}; step {max(cleared)} is."]
-        else:
-            surprises += [f"No checkpoint of this run is known to have {limit}."]
+    evidence, steps = CopyEvidence.of(model), list(published(model.run.checkpoints))
+    facts, surprises = [copying_at(history, model.step)], []
+    if evidence.is_evaluated and not evidence.is_copying:
+        facts = [f"At step {model.step}, `imago evaluate` found near-copies of a training image in {evidence.pooled}."]
+    limit = f"under {COPY_LIMIT:.0%} copies" + (" in every class" if model.classes else "")
     record = history.records.get(model.step)
     if not (record and record.is_over_limit) and (found := copying_in_scores(model.run, model.step)):
-        surprises += [found]
-    if newest != model.step and not history.is_acceptable(newest):
-        surprises += [f"The newest is not cleared of copying. {copying_at(history, newest)} --newest takes it."]
-        surprises += ["`imago sample --newest --no-copies` draws from it and leaves the copies out."]
-    sentences = " ".join([copying_at(history, model.step), *surprises])
-    logger.log(logging.WARNING if surprises else logging.INFO, "Using %s\n%s", model.origin, sentences)
+        surprises.append(found)
+    elif evidence.is_cleared and not evidence.is_proven and model.step < history.safe_steps:
+        facts.append(f"It counts as cleared, as it has made fewer than {SAFE_PASSES} passes over its images.")
+    elif evidence.is_cleared:
+        facts.append(f"It is cleared: it has {limit}.")
+    if not evidence.is_cleared:
+        if others := [step for step in steps if step != model.step and history.is_cleared(step)]:
+            surprises.append(f"It is not known to have {limit}; step {max(others)} is.")
+        else:
+            surprises.append(f"No checkpoint of this run is known to have {limit}.")
+    if (newest := max(steps, default=model.step)) != model.step and not history.is_acceptable(newest):
+        surprises.append(f"The newest is not cleared of copying. {copying_at(history, newest)} --newest takes it.")
+        surprises.append("`imago sample --newest --no-copies` draws from it and leaves the copies out.")
+    logger.log(
+        logging.WARNING if surprises else logging.INFO, "Using %s\n%s", model.origin, "\n".join(facts + surprises)
+    )
