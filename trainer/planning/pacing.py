@@ -22,7 +22,6 @@ from trainer.planning.costs import (
 )
 from trainer.planning.sizing import Workload, steps_of_epochs
 from trainer.storage.copy_tally import PROVING_SAMPLES
-from trainer.storage.safe_steps import SAFE_PASSES
 
 PREVIEW_SHARE, EVALUATION_SHARE, MOST_REVIEWS = 0.015, 0.0175, 25
 FINAL_PREVIEW_SHARE, FINAL_COUNTS = 0.03, (32, 24, 16, 8)
@@ -38,7 +37,7 @@ PREVIEW_SECONDS, EVALUATION_SECONDS = 0.1, 0.3
 
 
 def safe_steps(config: Plan, workload: Workload) -> float:
-    return SAFE_PASSES * workload.images / workload.repeats / config.batch
+    return workload.safe_passes * workload.images / workload.repeats / config.batch
 
 
 def check_steps(config: Plan, workload: Workload, until: float) -> Iterator[int]:

@@ -10,6 +10,7 @@ from trainer.config.section import format_size
 from trainer.errors import UserError
 from trainer.models.network import Size
 from trainer.models.registry import NetworkType
+from trainer.storage.safe_steps import SAFE_PASSES
 
 VALUES_PER_CPU_PASS = 2**22  # in one activation of the top level
 # Estimates for a GPU, from the counts in docs/speed.md. However small a step is, the host needs this long to launch it.
@@ -34,6 +35,8 @@ class Workload:
     """Nominal, for all ranks together."""
     gpu_memory: int = 0
     """Of the smallest."""
+    safe_passes: int = SAFE_PASSES
+    """Over an image, before it may be memorised. Fewer where the source of a fine-tune has seen the same images."""
 
 
 def with_network_size(config: Config, workload: Workload) -> Config:

@@ -64,7 +64,7 @@ def launch(
             # A trial starts at step 0 in a scratch folder, but on the inputs of the run that it stands for.
             begun = ranks.from_main(lambda: newest_good(folder.checkpoints)) if trial else checkpoint
             inputs = open_inputs(config, given, is_new, begun, folder, ranks, device, network)
-            workload = workload_of(inputs, device, ranks)
+            workload = workload_of(inputs, folder, device, ranks)
             plan = plan_of(inputs, given, is_new, checkpoint, workload)
             was_finished = checkpoint and ranks.from_main(partial(is_finished, plan, checkpoint.step, folder))
             if checkpoint and was_finished:

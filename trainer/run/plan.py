@@ -14,13 +14,15 @@ from trainer.ranks import Ranks
 from trainer.run.inputs import Inputs
 from trainer.run.outgrown import advice_on_size
 from trainer.run.request import check_batch
+from trainer.run.safe_passes import safe_passes
 from trainer.storage.checkpoint import Checkpoint
+from trainer.storage.run_folder import RunFolder
 from trainer.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
 
 
-def workload_of(inputs: Inputs, device: torch.device, ranks: Ranks) -> Workload:
+def workload_of(inputs: Inputs, folder: RunFolder, device: torch.device, ranks: Ranks) -> Workload:
     config, data = inputs.config, inputs.data
     return Workload(
         images=len(data.train),
@@ -33,6 +35,7 @@ def workload_of(inputs: Inputs, device: torch.device, ranks: Ranks) -> Workload:
         on_gpu=device.type == "cuda",
         flops=sum(ranks.gathered(hardware.nominal_flops(device, config.precision))),
         gpu_memory=min(ranks.gathered(hardware.gpu_memory(device))),
+        safe_passes=ranks.from_main(lambda: safe_passes(inputs, folder)),
     )
 
 
