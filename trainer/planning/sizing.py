@@ -61,10 +61,8 @@ def passes(config: Plan, workload: Workload) -> int:
     model = config.model
     if config.accumulate or workload.on_gpu or not model.widths:
         return config.accumulate or 1
-    share, values = (
-        config.batch // workload.ranks,
-        workload.shape[1] * workload.shape[2] * model.widths[0] / (model.patch or 1) ** 2,
-    )
+    share = config.batch // workload.ranks
+    values = workload.shape[1] * workload.shape[2] * model.widths[0] / (model.patch or 1) ** 2
     divisors = (count for count in range(1, share) if share % count == 0)
     return next((count for count in divisors if share / count * values <= VALUES_PER_CPU_PASS), share)
 

@@ -55,8 +55,7 @@ def build_trainer(
         denoiser.load_state_dict(inherited_weights(denoiser, plan, classes, inputs.source, inputs.source.weights))
     check_against_cpu(Pipeline(denoiser, codec, plan, classes), accelerator.device)
     objective = objective or Denoising(plan.diffusion.loss)
-    is_replayed = replays(plan, workload, objective)
-    execution = passes(plan, workload), compiles(plan, workload), is_replayed
+    execution = passes(plan, workload), compiles(plan, workload), replays(plan, workload, objective)
     trainer = Trainer(denoiser, objective, examples, plan, [], accelerator, ranks, codec, classes, *execution)
     trainer.model = replace(trainer.model, steering=Steering(inputs.encoder, data.cases(plan)))
     if (source := inputs.source) and source.guide and (snapshots := trainer.learner.snapshots):

@@ -55,7 +55,7 @@ def cells_file(images_file: Path) -> Path:
 
 
 def own_name(images: ImageSet, column: str) -> str | None:
-    """As the source spells it."""
+    """The column's name as the source spells it, or None if it has no such column."""
     return (
         column if column in images.columns else next(iter(columns.named(images.columns, [columns.plain(column)])), None)
     )

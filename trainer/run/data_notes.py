@@ -10,7 +10,7 @@ STRONG_IMBALANCE = 10
 
 
 def data_notes(data: RunData) -> list[str]:
-    """They name no file, so they can be shared."""
+    """Warnings about the data. They name no file, so a shared report may hold them."""
     return [note for note in (imbalance(data), repetition(data), unlabelled_held_out(data), *empty_cells(data)) if note]
 
 

@@ -61,7 +61,7 @@ def first_caption(cell: str | None) -> str:
 
 
 def token_counts(encoder: TextEncoder, texts: Sequence[str]) -> np.ndarray:
-    """It says what the encoder cannot read."""
+    """Also warns of what the encoder cannot read, and refuses captions of which that is much."""
     counts, cut, unknown = [], 0, 0
     for start in range(0, len(texts), TOKENISED_AT_ONCE):
         for ids in encoder.token_ids(texts[start : start + TOKENISED_AT_ONCE]):

@@ -119,7 +119,7 @@ def with_stored_paths(config: Config, stored: Config) -> Config:
 
 
 def init_pin(model: SavedModel) -> Pin:
-    """The hash is of the weights alone, so a run, its checkpoint and its export are the same model."""
+    """Hashes the weights alone, so that a run, its checkpoint and its export count as the same model."""
     digest = hashlib.sha256()
     for name, tensor in sorted(model.weights.items()):
         digest.update(name.encode())

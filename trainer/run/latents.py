@@ -24,7 +24,7 @@ IMAGES_PER_CHUNK = 8
 def cached_array(
     ranks: Ranks, path: Path, shape: tuple[int, ...], parts: Callable[[], Iterable[np.ndarray]]
 ) -> np.ndarray:
-    """Of float16. Unless every node has it already, all ranks go through its `parts`."""
+    """A float16 array in the cache. Unless every node has it already, all ranks go through its `parts`."""
     if not all(ranks.gathered(path.exists())):
         ranks.each(lambda: require_space(path.parent, 2 * math.prod(shape)))
         with ExitStack() as stack:
@@ -60,7 +60,7 @@ def encoded(
 def latents_of(
     ranks: Ranks, codec: Autoencoder, examples: Examples, images: ImageSet, device: torch.device, blur: int = 1
 ) -> Examples:
-    """The key is the run's own images, so photos added to the folder change nothing."""
+    """Cached by the run's own images, so photos added to the folder change nothing."""
     height, width, channels = images.pixels.shape[1:]
     shape = (len(examples), 2, *codec.shape(channels, (height, width)))
     hashes = images.ids[examples.rows].tobytes() + images.looks[examples.rows].tobytes()

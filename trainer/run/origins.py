@@ -60,6 +60,6 @@ def prepared(ranks: Ranks, source: str | None, size: tuple[int, int], options: D
 
 
 def with_values_of(images: ImageSet, config: Config) -> Config:
-    """What the options left to the data. A model keeps it, to read other images alike and to give samples back."""
+    """Fills in the data's channels, range and type, by which the model reads other images and writes samples."""
     found = {"channels": images.values.shape[-1], "range": images.range, "dtype": images.number_type}
     return config.filled({f"dataset.{name}": value for name, value in found.items()})

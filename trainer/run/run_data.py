@@ -173,7 +173,10 @@ class RunData:
         return self.listed_train.subset(first)
 
     def cases(self, config: Config) -> Examples | None:
-        """Whose conditions samples get while the model is measured. Given a training image, it would only recall it."""
+        """The examples whose conditions samples get while the model is measured.
+
+        An input image is a held-out one, since the model could simply recall a training image.
+        """
         if config.condition.takes_image:
             return self.held_out if len(self.held_out) else self.listed_train
         return self.distinct_train if config.condition.cell_columns else None

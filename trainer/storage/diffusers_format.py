@@ -134,7 +134,7 @@ def check_exportable(config: Config) -> None:
     if (config.model.kind, config.diffusion.process, config.model.autoencoder) != ("diffusers", "ddpm", None):
         raise UserError(
             f"diffusers has no pipeline for this model ({config.model.kind} network, {config.diffusion.process} process"
-            f"{', latents' * bool(config.model.autoencoder)}); a run of --recipe diffusers would export"
+            f"{', latents' if config.model.autoencoder else ''}); a run of --recipe diffusers would export"
         )
     if config.condition.takes_image or config.condition.cell_columns:
         raise UserError("a DDPMPipeline takes no condition, so it cannot hold this model")

@@ -41,7 +41,7 @@ class Schedule:
         total, decay = config.steps, config.optimizer.decay
         if not (total and decay):
             return 1.0
-        if self.fall_from and step >= self.fall_from[0] < total:
+        if self.fall_from and self.fall_from[0] <= step and self.fall_from[0] < total:
             start, height = self.fall_from
             return height * (total - step) / (total - start)
         return min(1.0, (total - step) / (decay * total))

@@ -68,9 +68,8 @@ class StopRequest:
         # One step of a lone CPU process can outlast the 5 s that TERM leaves it. No weight changes before its end, but
         # a running statistic or an objective's own state could.
         network, is_alone = trainer.denoiser.network, trainer.ranks.count == 1 and trainer.model.device.type == "cpu"
-        is_stateless = type(trainer.objective) is Denoising and not network.state_dict().keys() & dict(
-            network.named_buffers()
-        )
+        stored_buffers = network.state_dict().keys() & dict(network.named_buffers())
+        is_stateless = type(trainer.objective) is Denoising and not stored_buffers
         with ExitStack() as hooks:
             hooks.enter_context(trainer.model.denoiser.register_forward_pre_hook(check))
             if is_alone and is_stateless and not trainer.compiler.is_on:
