@@ -57,4 +57,5 @@ class CopyEvidence:
 
     @property
     def is_cleared(self) -> bool:
-        return not self.is_copying and (self.is_proven or self.is_cleared_by_training)
+        is_doubtful = self.pooled is not None and self.pooled.rate >= COPY_LIMIT
+        return not self.is_copying and (self.is_proven or (self.is_cleared_by_training and not is_doubtful))

@@ -128,10 +128,10 @@ def announce(model: SavedModel) -> None:
     record = history.records.get(model.step)
     if not (record and record.is_over_limit) and (found := copying_in_scores(model.run, model.step)):
         surprises.append(found)
-    elif evidence.is_cleared and not evidence.is_proven and model.step < history.safe_steps:
-        facts.append(f"It counts as cleared, as it has made fewer than {SAFE_PASSES} passes over its images.")
     elif evidence.is_cleared:
-        facts.append(f"It is cleared: it has {limit}.")
+        is_young = not evidence.is_proven and model.step < history.safe_steps
+        reason = f", as it has made fewer than {SAFE_PASSES} passes over its images" if is_young else ""
+        facts.append(f"It is cleared of copying{reason}.")
     if not evidence.is_cleared:
         if others := [step for step in steps if step != model.step and history.is_cleared(step)]:
             surprises.append(f"It is not known to have {limit}; step {max(others)} is.")

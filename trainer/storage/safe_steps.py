@@ -1,6 +1,8 @@
 """The steps before which a stored run had seen no image often enough to memorise it."""
 
 from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
 
 from trainer.errors import UserError
 from trainer.storage.run_folder import Row, RunFolder
@@ -17,17 +19,18 @@ def stored_safe_steps(run: RunFolder, rows: Sequence[Row]) -> float:
         return status["safe_steps"]
     steps_per_epoch = next((row["step"] / row["epoch"] for row in rows if "epoch" in row), 0)
     try:
-        counted = SAFE_PASSES * steps_per_epoch / most_repeats(run)
+        counted = SAFE_PASSES * steps_per_epoch / most_repeats(run.images_file.resolve())
     except UserError:
         return 0
     return min(counted, status.get("safe_steps", counted))
 
 
-def most_repeats(run: RunFolder) -> int:
+@cache  # a list is never edited, and one command asks several times
+def most_repeats(images_file: Path) -> int:
     from trainer.data.image_list import ImageList  # which imports torch
     from trainer.data.repeats import repeats_by_label
 
-    entries = ImageList.read(run.images_file).entries
+    entries = ImageList.read(images_file).entries
     train = entries[~entries["is_held_out"]]
     looks = train["look"] if train["look"].any() else train["id"]  # format 1 hashed only the files
     return max(repeats_by_label(looks, train["label"]).values(), default=1)
