@@ -106,6 +106,8 @@ def test_a_faulty_gpu_is_refused_before_it_trains_or_samples(gpu, shapes, traine
     assert message in refusal("train", *options(shapes, tmp_path / "run", "--device", "mps"))
     assert not status(tmp_path / "run").get("saved_step")
     assert message in refusal("sample", trained, "--device", "mps", "--out", tmp_path / "samples")
+    with torch.inference_mode(), pytest.raises(trainer.UserError, match=message):
+        trainer.load(trained, device="mps")
 
 
 @pytest.mark.parametrize("network", ["--model.kind dit", "--recipe blog --model.widths 8,8"])

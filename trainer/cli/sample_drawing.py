@@ -23,7 +23,6 @@ from trainer.evaluation.features import as_rgb
 from trainer.evaluation.layouts import COLUMNS, save_trajectory, sorted_sheet
 from trainer.hardware import default_device
 from trainer.progress import Progress
-from trainer.run.apple_gpu import check_against_cpu
 from trainer.sampling import walk
 from trainer.sampling.edit import Edit
 from trainer.sampling.files import (
@@ -70,8 +69,7 @@ class Request:
         return cls(model, edit, arguments.count or count, told, given_flags(arguments, SamplingConfig))
 
     def pipeline(self, arguments: argparse.Namespace) -> Pipeline:
-        pipeline = pipeline_of(self.model, arguments, device := default_device(arguments.device))
-        check_against_cpu(pipeline, device)
+        pipeline = pipeline_of(self.model, arguments, default_device(arguments.device))
         self.edit.check(pipeline, self.count)
         return self.edit.suited(pipeline, self.told["label"], self.told["attributes"])
 

@@ -125,7 +125,8 @@ def older_checkpoint_warning(folder: RunFolder, rows: Sequence[Row], step: int) 
     record = records_of(rows).get(step)
     if not record or record.passes or not (config := folder.read_config()) or not config.regularize:
         return None
-    if (chosen := CopyHistory.of(folder, config.sampling).choice({*published(folder.checkpoints), step})) == step:
+    history = CopyHistory.of(folder, config.sampling, rows=rows)
+    if (chosen := history.choice({*published(folder.checkpoints), step})) == step:
         return None
     return (
         f"Step {step} is not cleared of copying, so commands take the checkpoint of step {chosen} unless you pass "
@@ -142,11 +143,11 @@ def last_step_without_copies(rows: Sequence[Row], scores: Sequence[Row]) -> floa
     return max((step for step in records if step < min(found)), default=0) if found else math.inf
 
 
-def last_step_checked(folder: RunFolder) -> float:
+def last_step_checked(folder: RunFolder, rows: Sequence[Row]) -> float:
     """Later samples are past the safe steps, and no check of each class speaks for them. Pairs show real images."""
     if not (config := folder.read_config()) or config.condition.takes_image:
         return 0
-    history, paths = CopyHistory.of(folder, config.sampling), published(folder.checkpoints).values()
+    history, paths = CopyHistory.of(folder, config.sampling, rows=rows), published(folder.checkpoints).values()
     has_classes = any(read_json(path / MANIFEST).get("classes") for path in paths)
     passed = [step for step, each in history.records.items() if each.passes and (each.copy_classes or not has_classes)]
     return max([history.safe_steps, *passed])
@@ -161,7 +162,7 @@ def template() -> jinja2.Template:
 def write_report(folder: RunFolder, rows: Sequence[Row], shared_as: Path | None = None) -> None:
     """A page that is `shared_as` another file shows no training image, copy of one, or file name."""
     summary, scores, step = read_json(folder.summary_file), folder.scores(), rows[-1]["step"] if rows else 0
-    last_shown = min(last_step_without_copies(rows, scores), last_step_checked(folder)) if shared_as else math.inf
+    last_shown = min(last_step_without_copies(rows, scores), last_step_checked(folder, rows)) if shared_as else math.inf
     previews = [row["step"] for row in rows if row["step"] <= last_shown and folder.preview(row["step"]).exists()]
     pictures = ["final", "trajectory"] if step <= last_shown else []
     if not shared_as:

@@ -10,6 +10,7 @@ from trainer.config.run import Plan
 from trainer.evaluation.copies import MOST_IMAGES_IN_MEMORY, SIDE
 from trainer.evaluation.features import dinov2_side
 from trainer.planning.sizing import Workload, step_seconds
+from trainer.sampling.conditions import takes_guidance
 from trainer.sampling.pipeline import sampling_batch
 
 MOST_CHECK_STEPS = 50  # of a sampler
@@ -54,14 +55,10 @@ def largest_share(workload: Workload, count: int) -> int:
     return rounds * size + min(size, rest)
 
 
-def is_told(config: Plan, workload: Workload) -> bool:
-    """Whether the model has anything that classifier-free guidance can hide."""
-    return bool(workload.classes or config.condition.cell_columns)
-
-
 def preview_cost(config: Plan, workload: Workload, count: int) -> float:
     sampling, count = config.sampling, largest_share(workload, count)
-    passes = 1 + (is_told(config, workload) and sampling.guidance != 1) + GUIDED_SHARE * (sampling.autoguidance != 1)
+    is_guided = takes_guidance(config, workload.classes) and sampling.guidance != 1
+    passes = 1 + is_guided + GUIDED_SHARE * (sampling.autoguidance != 1)
     calls = sampling.steps * passes * (1 + (sampling.sampler == "heun"))
     decoding = DECODER_FLOPS_PER_PIXEL * math.prod(config.image_size) if config.model.autoencoder else 0
     return calls * passes_per_call(config, workload, count) + cost_of_flops(config, workload, count * decoding)

@@ -12,7 +12,6 @@ from trainer.planning.costs import (
     check_cost,
     evaluation_cost,
     gpu_overhead,
-    is_told,
     preview_cost,
     quality_cost,
     scoring_cost,
@@ -21,6 +20,7 @@ from trainer.planning.costs import (
     step_cost,
 )
 from trainer.planning.sizing import Workload, steps_of_epochs
+from trainer.sampling.conditions import takes_guidance
 from trainer.storage.copy_tally import PROVING_SAMPLES
 
 PREVIEW_SHARE, EVALUATION_SHARE, MOST_REVIEWS = 0.015, 0.0175, 25
@@ -126,7 +126,7 @@ def tunable(config: Plan, workload: Workload) -> list[str]:
     sampling, diffusion = config.sampling, config.diffusion
     has_effect = {
         "autoguidance": sampling.autoguidance != 1,
-        "guidance": sampling.guidance > 1 and is_told(config, workload) and diffusion.label_dropout,
+        "guidance": sampling.guidance > 1 and takes_guidance(config, workload.classes),
         "sigma_min": sampling.sigma_min and diffusion.process in ("wiener", "edm"),
         "ema_length": sampling.ema_length != 0,
     }

@@ -16,10 +16,10 @@ from trainer.diffusion.denoiser import Denoiser
 from trainer.models.layers import ConditionEmbedding
 from trainer.planning.sizing import Workload, compiles, passes
 from trainer.ranks import Ranks
-from trainer.run.apple_gpu import check_against_cpu
 from trainer.run.fine_tuning import inherited_weights
 from trainer.run.inputs import Inputs
 from trainer.run.latents import encoded
+from trainer.sampling.apple_gpu import check_against_cpu
 from trainer.sampling.conditions import fixed_columns, unchanged
 from trainer.sampling.loading import build_denoiser
 from trainer.sampling.pipeline import Pipeline

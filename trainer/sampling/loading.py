@@ -19,6 +19,7 @@ from trainer.errors import UserError
 from trainer.extras import import_diffusers
 from trainer.models.codecs import Autoencoder, Codec
 from trainer.models.registry import Constructor, NetworkType
+from trainer.sampling.apple_gpu import check_against_cpu
 from trainer.sampling.averages import Averages
 from trainer.sampling.conditions import attribute_tokens, condition_names, image_channels
 from trainer.sampling.pipeline import Pipeline
@@ -118,9 +119,11 @@ def build_pipeline(
     encoder = TextEncoder(source, model.pins.get("encoder", {}), device) if (source := model.encoder) else None
     denoiser = loaded(untrained, model.weights)
     steering, averages = Steering(encoder), Averages(model.ema_length, model.tracked)
-    return Pipeline(
+    pipeline = Pipeline(
         denoiser, codec, config, model.classes, guide, origin=model.origin, steering=steering, averages=averages
     )
+    check_against_cpu(pipeline, device)
+    return pipeline
 
 
 def device_named(name: str | torch.device | None) -> torch.device:

@@ -10,9 +10,9 @@ from trainer.config.section import format_size
 from trainer.data.ranges import described
 from trainer.files import replacing
 from trainer.sampling.steering import ATTRIBUTE_ROWS
-from trainer.storage.copy_counts import CopyCounts
-from trainer.storage.copy_history import CopyHistory, CopyRecord, copying_classes, sampling_name
-from trainer.storage.copy_tally import CONFIDENCE_Z, COPY_LIMIT
+from trainer.storage.copy_evidence import CopyEvidence, own_scores
+from trainer.storage.copy_history import sampling_name
+from trainer.storage.copy_tally import CONFIDENCE_Z
 from trainer.storage.export import ONNX_SCRIPT
 from trainer.storage.saved_model import SavedModel
 
@@ -36,28 +36,18 @@ def measurements(model: SavedModel) -> dict[str, object]:
     """Of this very checkpoint, with the sampling options that it has now."""
     run, untuned = model.run, model.untuned or model.config.sampling
     row = next((row for row in run.metrics() if row["step"] == model.step), {}) if run else {}
-    scores = [score for score in run.scores() if score["step"] == model.step] if run else []
-    current = [score for score in scores if score["sampling"] == model.config.sampling.model_dump(exclude_none=True)]
-    counts = CopyCounts()
-    for score in scores:
-        counts.add_score(score, is_current=score in current)
-    if "copy_rate" in row:
-        counts.add_check(CopyRecord.of(row), is_current=row.get("sampling") == sampling_name(untuned))
-    pooled, by_class = counts.pooled, counts.by_class
-    copying = list(copying_classes(by_class))
-    is_copying = bool(copying or (pooled and pooled.is_copying))
-    is_proven = all(tally and tally.interval[1] < COPY_LIMIT for tally in (pooled, *map(by_class.get, model.classes)))
-    is_cleared_by_run = run and CopyHistory.of(run, untuned, bool(model.classes)).is_cleared(model.step)
+    evidence = CopyEvidence.of(model, with_other_options=True)
+    copying = evidence.copying_classes
     kid_sampling, _, _ = row.get("kid_basis", "").rpartition(" ")  # its last word names the real images
     return {
         "metrics": row,
         "has_kid": kid_sampling == sampling_name(untuned),
-        "scores": [score for score in current if "features" in score],
-        "pooled": pooled,
-        "by_class": by_class,
+        "scores": [score for score in own_scores(model) if "features" in score],
+        "pooled": evidence.pooled,
+        "by_class": evidence.by_class,
         "copying": copying,
-        "is_copying": is_copying,
-        "is_cleared": not is_copying and (is_proven or is_cleared_by_run),
+        "is_copying": evidence.is_copying,
+        "is_cleared": evidence.is_cleared,
         "shown_classes": sorted(model.classes, key=lambda name: name not in copying)[:MOST_CLASSES],
     }
 

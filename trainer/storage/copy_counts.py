@@ -1,4 +1,4 @@
-"""All that is known of one checkpoint's copying, from training's check and from `imago evaluate`."""
+"""Several counts of one checkpoint's copies, from training's check and from `imago evaluate`, made into one."""
 
 from dataclasses import dataclass, field
 

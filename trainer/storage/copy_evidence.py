@@ -2,17 +2,22 @@
 
 from dataclasses import dataclass
 
-from trainer.storage.copy_history import CopyHistory, class_tallies, copying_classes
+from trainer.storage.copy_counts import CopyCounts
+from trainer.storage.copy_history import CopyHistory, copying_classes
 from trainer.storage.copy_tally import COPY_LIMIT, Tally
 from trainer.storage.run_folder import Row
 from trainer.storage.saved_model import SavedModel
 
 
+def scores_of(model: SavedModel) -> list[Row]:
+    """What `imago evaluate` has found of this checkpoint."""
+    return [score for score in model.run.scores() if score["step"] == model.step] if model.run else []
+
+
 def own_scores(model: SavedModel) -> list[Row]:
-    """What `imago evaluate` has found of this checkpoint, in samples that were drawn as it draws them now."""
+    """Those whose samples were drawn as it draws them now."""
     sampling = model.config.sampling.model_dump(exclude_none=True)
-    scores = model.run.scores() if model.run else []
-    return [score for score in scores if (score["step"], score["sampling"]) == (model.step, sampling)]
+    return [score for score in scores_of(model) if score["sampling"] == sampling]
 
 
 def history_of(model: SavedModel) -> CopyHistory | None:
@@ -32,20 +37,20 @@ class CopyEvidence:
     is_cleared_by_training: bool
 
     @classmethod
-    def of(cls, model: SavedModel) -> "CopyEvidence":
-        history = history_of(model)
-        record = history and history.records.get(model.step)
-        scores = [each for each in own_scores(model) if "copies" in each and each["copies_of"] == "the training images"]
-        evaluated = [Tally.from_figures(score) for score in scores]
-        totals, classes = evaluated, [class_tallies(score) for score in scores]
-        if history and record and record.copy_samples and record.sampling == history.sampling:
-            totals, classes = [*totals, record.pooled], [*classes, record.copy_classes]
-        by_class: dict[str, Tally] = {}
-        for name, tally in (pair for tallies in classes for pair in tallies.items()):
-            by_class[name] = max(by_class.get(name, tally), tally, key=lambda each: each.weight)
-        pooled = max(totals, key=lambda each: each.weight, default=None)
+    def of(cls, model: SavedModel, with_other_options: bool = False) -> "CopyEvidence":
+        """`with_other_options` adds the copies that other sampling options than the model's have brought out."""
+        history, own, counts = history_of(model), own_scores(model), CopyCounts()
+        for score in scores_of(model) if with_other_options else own:
+            counts.add_score(score, is_current=score in own)
+        evaluated = counts.pooled
+        if history and (record := history.records.get(model.step)):
+            is_current = record.sampling == history.sampling
+            if is_current or with_other_options:
+                counts.add_check(record, is_current)
+        pooled, by_class = counts.pooled, counts.by_class
+        is_evaluated = pooled is not None and pooled is evaluated
         is_proven = all(each and each.interval[1] < COPY_LIMIT for each in (pooled, *map(by_class.get, model.classes)))
-        return cls(pooled, by_class, pooled in evaluated, is_proven, bool(history and history.is_cleared(model.step)))
+        return cls(pooled, by_class, is_evaluated, is_proven, bool(history and history.is_cleared(model.step)))
 
     @property
     def copying_classes(self) -> list[str]:

@@ -1,6 +1,6 @@
 """What a run has measured of its copying, and which of its checkpoints that speaks for."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 
 from trainer.config.model import SamplingConfig
@@ -148,8 +148,11 @@ class CopyHistory:
     has_classes: bool = False
 
     @classmethod
-    def of(cls, run: RunFolder, sampling: SamplingConfig, has_classes: bool = False) -> "CopyHistory":
-        rows = run.metrics()
+    def of(
+        cls, run: RunFolder, sampling: SamplingConfig, has_classes: bool = False, rows: Sequence[Row] | None = None
+    ) -> "CopyHistory":
+        """`rows` are the run's metrics, if the caller has them."""
+        rows = run.metrics() if rows is None else rows
         return cls(records_of(rows), stored_safe_steps(run, rows), sampling_name(sampling), has_classes)
 
     def is_cleared(self, step: int) -> bool:

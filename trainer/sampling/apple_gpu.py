@@ -19,6 +19,8 @@ TOLERANCES = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.25}
 SIGMAS = (0.3, 2.0)
 
 
+@torch.inference_mode(False)  # which the caller of `trainer.load` may be in
+@torch.enable_grad()
 def check_against_cpu(model: Pipeline, device: torch.device) -> None:
     """Refuses `mps` unless the denoiser's output and gradients there are those of the CPU in fp32."""
     if device.type != "mps":
