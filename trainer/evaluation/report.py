@@ -16,7 +16,8 @@ from trainer.evaluation.tables import with_interval
 from trainer.evaluation.verdict import findings_of, warnings_of
 from trainer.files import read_json, replacing, write_json
 from trainer.storage.checkpoint import MANIFEST, published
-from trainer.storage.copy_history import CopyHistory, class_tallies, copying_in_scores, records_of, standing_record
+from trainer.storage.copy_counts import CopyCounts
+from trainer.storage.copy_history import CopyHistory, copying_in_scores, records_of, standing_record
 from trainer.storage.copy_tally import Tally
 from trainer.storage.run_folder import Row, RunFolder
 
@@ -101,17 +102,17 @@ def write_summary(
 
 def class_rows(counts: dict[str, int], rows: Sequence[Row], scores: Sequence[Row]) -> tuple[int | None, list[Row]]:
     """The step that was last measured, and its classes, with those that copy first."""
-    record = standing_record(rows)
-    step, tallies = (record.step, dict(record.copy_classes)) if record else (None, {})
+    step, copies = None, CopyCounts()
+    if record := standing_record(rows):
+        step = record.step
+        copies.add_check(record)
     figures: dict[str, Row] = {}
-    for score in (score for score in scores if score["step"] == step and score["is_own_sampling"]):
+    for score in (score for score in scores if score["step"] == step):
+        copies.add_score(score, is_current=score["is_own_sampling"])
         for name, each in score["by_class"].items():
-            if "kid" in each and each["count"] >= figures.get(name, each)["count"]:
+            if score["is_own_sampling"] and "kid" in each and each["count"] >= figures.get(name, each)["count"]:
                 figures[name] = each
-        for name, tally in class_tallies(score).items():
-            if score["copies_of"] != "the training images" and not tally.is_copying:
-                continue  # other images cannot clear a class
-            tallies[name] = max(tallies.get(name, tally), tally, key=lambda each: each.weight)
+    tallies = copies.by_class
     names = sorted(counts or tallies, key=lambda name: not (name in tallies and tallies[name].is_copying))
     return step, [
         {"name": name, "images": counts.get(name), "tally": tallies.get(name), "score": figures.get(name)}
@@ -119,12 +120,13 @@ def class_rows(counts: dict[str, int], rows: Sequence[Row], scores: Sequence[Row
     ]
 
 
-def handed_out(folder: RunFolder, rows: Sequence[Row], step: int) -> str | None:
-    """Said only where it is not the newest."""
+def older_checkpoint_warning(folder: RunFolder, rows: Sequence[Row], step: int) -> str | None:
+    """A warning that commands take an older checkpoint than the newest, if they do."""
     record = records_of(rows).get(step)
     if not record or record.passes or not (config := folder.read_config()) or not config.regularize:
         return None
-    if (chosen := CopyHistory.of(folder, config.sampling).choice({*published(folder.checkpoints), step})) == step:
+    history = CopyHistory.of(folder, config.sampling, rows=rows)
+    if (chosen := history.choice({*published(folder.checkpoints), step})) == step:
         return None
     return (
         f"Step {step} is not cleared of copying, so commands take the checkpoint of step {chosen} unless you pass "
@@ -141,11 +143,11 @@ def last_step_without_copies(rows: Sequence[Row], scores: Sequence[Row]) -> floa
     return max((step for step in records if step < min(found)), default=0) if found else math.inf
 
 
-def last_step_checked(folder: RunFolder) -> float:
+def last_step_checked(folder: RunFolder, rows: Sequence[Row]) -> float:
     """Later samples are past the safe steps, and no check of each class speaks for them. Pairs show real images."""
     if not (config := folder.read_config()) or config.condition.takes_image:
         return 0
-    history, paths = CopyHistory.of(folder, config.sampling), published(folder.checkpoints).values()
+    history, paths = CopyHistory.of(folder, config.sampling, rows=rows), published(folder.checkpoints).values()
     has_classes = any(read_json(path / MANIFEST).get("classes") for path in paths)
     passed = [step for step, each in history.records.items() if each.passes and (each.copy_classes or not has_classes)]
     return max([history.safe_steps, *passed])
@@ -160,14 +162,13 @@ def template() -> jinja2.Template:
 def write_report(folder: RunFolder, rows: Sequence[Row], shared_as: Path | None = None) -> None:
     """A page that is `shared_as` another file shows no training image, copy of one, or file name."""
     summary, scores, step = read_json(folder.summary_file), folder.scores(), rows[-1]["step"] if rows else 0
-    last_shown = min(last_step_without_copies(rows, scores), last_step_checked(folder)) if shared_as else math.inf
+    last_shown = min(last_step_without_copies(rows, scores), last_step_checked(folder, rows)) if shared_as else math.inf
     previews = [row["step"] for row in rows if row["step"] <= last_shown and folder.preview(row["step"]).exists()]
-    pictures = [
-        *(["final", "trajectory"] if step <= last_shown else []),
-        *([] if shared_as else ["real", "neighbours", "described"]),
-    ]
+    pictures = ["final", "trajectory"] if step <= last_shown else []
+    if not shared_as:
+        pictures += ["real", "neighbours", "described"]
     measured_step, classes = class_rows(summary.get("class_counts", {}), rows, scores)
-    findings, count = findings_of(rows), len(warnings_of(rows))
+    findings, warning_count = findings_of(rows), len(warnings_of(rows))
     record = standing_record(rows)
     later = None if record and record.is_over_limit else copying_in_scores(folder, step)
     page = template().render(
@@ -176,8 +177,8 @@ def write_report(folder: RunFolder, rows: Sequence[Row], shared_as: Path | None 
         notes=summary.get("notes", []),
         file_notes=[] if shared_as else summary.get("file_notes", []),
         step=step,
-        warnings=[*findings[:count], *filter(None, [later, handed_out(folder, rows, step)])],
-        findings=findings[count:],
+        warnings=[*findings[:warning_count], *filter(None, [later, older_checkpoint_warning(folder, rows, step)])],
+        findings=findings[warning_count:],
         classes=classes[:MOST_CLASSES],
         more_classes=len(classes[MOST_CLASSES:]),
         measured_step=measured_step,

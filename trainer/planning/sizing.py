@@ -10,6 +10,7 @@ from trainer.config.section import format_size
 from trainer.errors import UserError
 from trainer.models.network import Size
 from trainer.models.registry import NetworkType
+from trainer.storage.safe_steps import SAFE_PASSES
 
 VALUES_PER_CPU_PASS = 2**22  # in one activation of the top level
 # Estimates for a GPU, from the counts in docs/speed.md. However small a step is, the host needs this long to launch it.
@@ -34,6 +35,8 @@ class Workload:
     """Nominal, for all ranks together."""
     gpu_memory: int = 0
     """Of the smallest."""
+    safe_passes: int = SAFE_PASSES
+    """Over an image, before it may be memorised. Fewer where the source of a fine-tune has seen the same images."""
 
 
 def with_network_size(config: Config, workload: Workload) -> Config:
@@ -58,10 +61,8 @@ def passes(config: Plan, workload: Workload) -> int:
     model = config.model
     if config.accumulate or workload.on_gpu or not model.widths:
         return config.accumulate or 1
-    share, values = (
-        config.batch // workload.ranks,
-        workload.shape[1] * workload.shape[2] * model.widths[0] / (model.patch or 1) ** 2,
-    )
+    share = config.batch // workload.ranks
+    values = workload.shape[1] * workload.shape[2] * model.widths[0] / (model.patch or 1) ** 2
     divisors = (count for count in range(1, share) if share % count == 0)
     return next((count for count in divisors if share / count * values <= VALUES_PER_CPU_PASS), share)
 

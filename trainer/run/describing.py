@@ -36,18 +36,18 @@ def with_attributes_of(data: RunData, config: Config) -> Config:
 def described(ranks: Ranks, data: RunData, config: Config, encoder: TextEncoder | None) -> RunData:
     options, parts = config.condition, [data.train_conditions, data.held_conditions]
     if options.columns:
-        parts = [replace(part, attributes=attributes_of(config, part)) for part in parts]
+        parts = [replace(part, attributes=attribute_positions(config, part)) for part in parts]
     if options.text and encoder:
-        train, held = (part.cells[options.text].tolist() for part in parts)
+        train, held = ([*map(first_caption, part.cells[options.text])] for part in parts)
         if not any(train):
             raise UserError(f"the column {options.text!r} is empty for every training image")
-        captions = encoded_captions(ranks, encoder, [*map(first_caption, train + held)])
+        captions = encoded_captions(ranks, encoder, train + held)
         shares = slice(len(train)), slice(len(train), None)
         parts = [replace(part, captions=captions.subset(share)) for part, share in zip(parts, shares, strict=True)]
     return replace(data, train_conditions=parts[0], held_conditions=parts[1])
 
 
-def attributes_of(config: Config, part: Conditions) -> np.ndarray:
+def attribute_positions(config: Config, part: Conditions) -> np.ndarray:
     columns = config.condition.attributes.items()
     return np.stack([positions(values, part.cells[name].tolist()) for name, values in columns], axis=1)
 
@@ -61,7 +61,7 @@ def first_caption(cell: str | None) -> str:
 
 
 def token_counts(encoder: TextEncoder, texts: Sequence[str]) -> np.ndarray:
-    """It says what the encoder cannot read."""
+    """Also warns of what the encoder cannot read, and refuses captions of which that is much."""
     counts, cut, unknown = [], 0, 0
     for start in range(0, len(texts), TOKENISED_AT_ONCE):
         for ids in encoder.token_ids(texts[start : start + TOKENISED_AT_ONCE]):

@@ -22,8 +22,10 @@ from trainer.ranks import Ranks
 from trainer.run.condition_defaults import with_condition_defaults, with_upscaler_sampling
 from trainer.run.describing import described, with_attributes_of
 from trainer.run.fine_tuning import check_binding, fine_tuning_config
+from trainer.run.origins import origins, with_values_of
+from trainer.run.pair_sets import with_pairs_of
 from trainer.run.request import differences
-from trainer.run.run_data import RunData, origins, with_pairs_of, with_values_of
+from trainer.run.run_data import RunData
 from trainer.sampling.loading import build_codec, network_type
 from trainer.sampling.text_encoder import TextEncoder
 from trainer.storage.autoencoder import find_autoencoder
@@ -32,7 +34,6 @@ from trainer.storage.hub_models import fetch
 from trainer.storage.opening import announce, open_model
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.saved_model import Pin, Pins, SavedModel, at_commit
-from trainer.storage.text_encoder import find_encoder
 
 
 class Inputs(NamedTuple):
@@ -118,7 +119,7 @@ def with_stored_paths(config: Config, stored: Config) -> Config:
 
 
 def init_pin(model: SavedModel) -> Pin:
-    """The hash is of the weights alone, so a run, its checkpoint and its export are the same model."""
+    """Hashes the weights alone, so that a run, its checkpoint and its export count as the same model."""
     digest = hashlib.sha256()
     for name, tensor in sorted(model.weights.items()):
         digest.update(name.encode())
@@ -177,7 +178,8 @@ def pinned_codec(ranks: Ranks, config: Config, known: Pin, device: torch.device)
 def pinned_encoder(ranks: Ranks, config: Config, known: Pin, device: torch.device) -> TextEncoder | None:
     if not (config.condition.text and (source := config.condition.encoder)):
         return None
-    encoder = TextEncoder(source, ranks.from_main(lambda: find_encoder(source, known)[1]), device)
+    encoder = TextEncoder(source, known, device)
+    encoder.pin = ranks.from_main(lambda: encoder.found[1])
     ranks.each(lambda: encoder.settings.hidden_size)  # another node may have other files there
     return encoder
 

@@ -19,6 +19,7 @@ from trainer.errors import UserError
 from trainer.extras import import_diffusers
 from trainer.models.codecs import Autoencoder, Codec
 from trainer.models.registry import Constructor, NetworkType
+from trainer.sampling.apple_gpu import check_against_cpu
 from trainer.sampling.averages import Averages
 from trainer.sampling.conditions import attribute_tokens, condition_names, image_channels
 from trainer.sampling.pipeline import Pipeline
@@ -118,9 +119,22 @@ def build_pipeline(
     encoder = TextEncoder(source, model.pins.get("encoder", {}), device) if (source := model.encoder) else None
     denoiser = loaded(untrained, model.weights)
     steering, averages = Steering(encoder), Averages(model.ema_length, model.tracked)
-    return Pipeline(
+    pipeline = Pipeline(
         denoiser, codec, config, model.classes, guide, origin=model.origin, steering=steering, averages=averages
     )
+    check_against_cpu(pipeline, device)
+    return pipeline
+
+
+def device_named(name: str | torch.device | None) -> torch.device:
+    if name is None or name == "auto":
+        return hardware.default_device()
+    try:
+        device = torch.device(name)
+        hardware.default_device(device.type)  # which refuses a GPU that is not there
+    except RuntimeError:
+        raise UserError(f"`device` takes a name such as cpu, cuda, cuda:1 or mps, not {name!r}") from None
+    return device
 
 
 def load(
@@ -139,7 +153,7 @@ def load(
     `origin`. `newest` takes the very newest, and `best` the one of lowest KID, or else of lowest held-out error.
     `trust_code` allows importing a network that the model names; `network` gives its class instead.
     """
-    device = torch.device(device or hardware.default_device())
+    device = device_named(device)
     if device.type == "cpu":
         hardware.keep_freed_memory()
     model = open_model(os.fspath(source), best, newest)

@@ -1,39 +1,36 @@
 """A denoiser with all that it needs to give images. Previews, commands and the Python API all sample through this."""
 
-import io
-import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torch import Tensor
 
 from trainer.config.flags import validate
 from trainer.config.model import SamplingConfig
 from trainer.config.run import Config
 from trainer.data.batches import to_pixels
-from trainer.data.pictures import grid, to_pil
+from trainer.data.pictures import to_pil
 from trainer.data.ranges import in_own_units
-from trainer.data.sheets import class_sheet
-from trainer.diffusion.condition import Condition
+from trainer.diffusion.condition import Condition, is_empty
 from trainer.diffusion.denoiser import Denoiser
 from trainer.diffusion.guidance import guided_estimate, guided_levels
 from trainer.diffusion.samplers import SAMPLERS, Denoise, levels_visited
 from trainer.errors import NonFiniteSamplesError, UserError
 from trainer.models.codecs import Codec
 from trainer.sampling.averages import Averages
+from trainer.sampling.conditions import takes_guidance
 from trainer.sampling.edit import Edit
-from trainer.sampling.files import Pixels, at_one_size, save_animation
+from trainer.sampling.files import Pixels
 from trainer.sampling.inputs import Given
 from trainer.sampling.noise import sampling_noise
 from trainer.sampling.painting import painted
+from trainer.sampling.samples import Samples
 from trainer.sampling.steering import Prompts, Steering, turn_lengths
 from trainer.sampling.walk import FRAMES, stops_of, walked
 from trainer.text import composed, listed, near_matches
@@ -42,38 +39,6 @@ CLASSES_LISTED = 10
 # A CPU is fastest while its activations fit in cache; a GPU wants far more at once.
 PIXELS_PER_BATCH = {"cpu": 2**15, "cuda": 2**20}
 Labels = str | int | Sequence[str | int] | None
-
-
-class Samples(list[Image]):
-    """A list of images that shows itself in a notebook, as a grid."""
-
-    labels: Sequence[str | None] = ()
-    """The class that each was drawn as."""
-
-    def grid(self, columns: int = 8) -> Image:
-        """At their own size, with nothing added."""
-        return grid(self.array(), columns)
-
-    def sheet(self, columns: int = 8) -> Image:
-        """Enlarged enough to see, with the names of their classes."""
-        names = list(dict.fromkeys(filter(None, self.labels))) if len(self.labels) == len(self) else []
-        return class_sheet(
-            self.array(), columns, [names.index(name) if name in names else -1 for name in self.labels], names
-        )
-
-    def array(self) -> np.ndarray:
-        """(N, H, W, C). Those that are smaller than the largest get a margin."""
-        return at_one_size([np.atleast_3d(np.asarray(image)) for image in self])
-
-    def animate(self, path: str | os.PathLike[str]) -> None:
-        """Saves them as the frames of a loop, at their own size: a .gif, .webp or .png."""
-        save_animation(self, Path(path))
-
-    def _repr_png_(self) -> bytes | None:
-        if not self:
-            return None
-        self.sheet().save(file := io.BytesIO(), "png")
-        return file.getvalue()
 
 
 def sampling_batch(device_type: str, shape: tuple[int, int, int]) -> int:
@@ -259,7 +224,7 @@ class Pipeline:
         settings = self.settings(sampling)
         fresh_noise = partial(next, sampling_noise(seed, indices, self.shape, self.device))
         condition = self.steering.condition(self, indices, seed, label, prompt, attributes)
-        denoise = self.guided(condition, settings, self.steering.tells_anything(self, prompt))
+        denoise = self.guided(condition, settings)
         sigmas = self.sigmas(settings)
         start = fresh_noise() if noise is None else torch.as_tensor(noise).to(self.device, torch.float32)
         x = self.denoiser.pure_noise(start, sigmas[0], condition)
@@ -278,9 +243,10 @@ class Pipeline:
         denoiser = self.averages.denoiser_at(self.denoiser, settings.ema_length, self.config.optimizer.decay)
         return replace(self, denoiser=denoiser)
 
-    def guided(self, condition: Condition, settings: SamplingConfig, is_told: bool) -> Denoise:
-        """The estimate that a sampler follows. Classifier-free guidance needs a condition that `is_told` something."""
-        guidance = settings.guidance if is_told and self.config.diffusion.label_dropout else 1
+    def guided(self, condition: Condition, settings: SamplingConfig) -> Denoise:
+        """The estimate that a sampler follows. An empty condition spares the second pass of guidance."""
+        is_guided = takes_guidance(self.config, len(self.classes)) and not is_empty(condition)
+        guidance = settings.guidance if is_guided else 1
         denoiser = self.at_length(settings).denoiser
         lowest, highest = guided_levels(self.denoiser.process, self.device)
 
@@ -301,12 +267,22 @@ class Pipeline:
         return to_pixels(images, keeps_depth=bool(self.config.dataset.range))
 
     def trajectory(
-        self, indices: Sequence[int], seed: int, frames: int, last: int | None = None, **options: Any
+        self,
+        indices: Sequence[int],
+        seed: int,
+        frames: int,
+        last: int | None = None,
+        label: Labels = None,
+        prompt: Prompts = None,
+        attributes: Mapping[str, object] | None = None,
+        **sampling: Any,
     ) -> np.ndarray:
         """(frames, N, H, W, C): evenly spaced moments of the last so many denoising steps, or of all."""
-        states = deque((state.cpu() for state in self.states(indices, seed, **options)), last and last + 1)
-        chosen = np.linspace(len(states) - 1, 0, min(frames, len(states))).round().astype(int)[::-1]
-        return np.stack([self.decoded(states[moment].to(self.device)) for moment in chosen])
+        steps = len(self.sigmas(self.settings(sampling))) - 1
+        span = min(last or steps, steps)
+        chosen = steps - span + np.linspace(span, 0, min(frames, span + 1)).round()
+        states = self.states(indices, seed, label, prompt=prompt, attributes=attributes, **sampling)
+        return np.stack([self.decoded(state) for step, state in enumerate(states) if step in chosen])
 
     def settings(self, overrides: dict[str, Any]) -> SamplingConfig:
         settings = validate(SamplingConfig, self.config.sampling.model_dump() | overrides)

@@ -33,7 +33,7 @@ def as_list(value: object) -> list[object]:
 
 
 def turn_lengths(label: "Labels", prompt: Prompts, attributes: Mapping[str, object] | None) -> list[int]:
-    """Of all that samples take in turn."""
+    """How many labels, prompts and values of each attribute there are for samples to take in turn."""
     return [max(1, len(as_list(each))) for each in (label, prompt, *(attributes or {}).values())]
 
 
@@ -85,7 +85,7 @@ class Steering:
     takes_turns: bool = False
     """Samples take the cases in turn, with their classes. With images they always do."""
     draws_attributes: bool = True
-    """Or else samples are told none."""
+    """If false, samples are told no attributes."""
 
     @cached_property
     def cases_by_label(self) -> dict[int, np.ndarray]:
@@ -98,13 +98,6 @@ class Steering:
         every = np.arange(len(self.cases))
         groups = (self.cases_by_label.get(label, every) for label in labels)
         return np.array([one_of(group, seed, index) for index, group in zip(indices, groups, strict=True)])
-
-    def tells_anything(self, model: "Pipeline", prompt: Prompts) -> bool:
-        """Besides an image."""
-        options = model.config.condition
-        return bool(
-            model.classes or options.columns or (options.text and (prompt or (self.cases and self.cases.captions)))
-        )
 
     def columns(
         self,
