@@ -11,7 +11,7 @@ import trainer
 from tests.support.replayed import Graph, replaying
 from tests.support.runs import assert_same_end, completed, launch_command, losses, options, refusal, rewind, train
 from trainer.config.precedence import new_config
-from trainer.run.launch import replays
+from trainer.run.building import replays
 from trainer.storage.checkpoint import newest_good
 
 

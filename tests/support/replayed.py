@@ -60,7 +60,7 @@ def replaying(reserved=0):
     Graph.replays = 0
     with ExitStack() as stack:
         stack.enter_context(mock.patch("trainer.training.cuda_graphs.cuda", cuda))
-        stack.enter_context(mock.patch("trainer.run.launch.replays", return_value=True))
+        stack.enter_context(mock.patch("trainer.run.building.replays", return_value=True))
         yield
 
 

@@ -14,6 +14,7 @@ from trainer.config.precedence import new_config
 from trainer.evaluation import features
 from trainer.planning import pacing
 from trainer.planning.derive import derived
+from trainer.planning.sizing import step_seconds
 from trainer.storage.run_folder import RunFolder
 from trainer.tracking.wandb_content import summary_of, titled
 from trainer.training.callbacks import quality
@@ -102,7 +103,7 @@ def test_a_run_that_can_afford_it_is_scored_unasked(shapes, tmp_path, network, m
 def test_scores_keep_to_their_share_and_a_long_run_has_enough_for_a_verdict(machine, minutes):
     machine = replace(machine, classes=3)
     plan = derived(new_config({"data": "photos", "size": machine.shape[1], "minutes": minutes}), machine)
-    steps = pacing.steps_in_time(plan, machine, pacing.step_seconds(plan, machine))
+    steps = pacing.steps_in_time(plan, machine, step_seconds(plan, machine))
     plan = pacing.with_intervals(plan.updated({"steps": steps}), machine)
     spent = pacing.remaining_quality_cost(plan, machine, steps, since=0) / pacing.step_cost(plan, machine)
     assert spent <= pacing.QUALITY_SHARE * steps and (minutes > 0.5 or spent == 0)
