@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from trainer.data import colour
 from trainer.data.decode import open_image
 from trainer.data.entries import Remark
 from trainer.data.framing import Framing
 from trainer.data.headers import NPY, TIFF, header_of, is_deep_png
+from trainer.data.orientation import orientation_of, upright, upright_values
 
 LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 LARGEST_VALUE = 1e30  # beyond it lie only the marks that tools put for "no data"
@@ -27,11 +27,10 @@ class Raster(NamedTuple):
 
 
 def raster_of(content: bytes, framing: Framing) -> Raster:
-    """Raises unless the file is of the set's own kind, since bytes, wider integers and floats differ in their units."""
+    """Raises unless the file is of the set's own kind."""
     assert framing.depth
     header = header_of(content, framing.depth.bands)
-    ours, theirs = ((bands, kind == "uint8", kind == "float32") for kind, bands in (framing.depth, header.depth))
-    if ours != theirs:
+    if not header.depth.is_like(framing.depth):
         raise ValueError(f"it has {header.depth}, where the first images have {framing.depth}")
     if content.startswith(TIFF):
         from trainer.data.tiffs import Tiff
@@ -45,10 +44,9 @@ def raster_of(content: bytes, framing: Framing) -> Raster:
     elif is_deep_png(content) and header.depth.bands == 3:
         from imagecodecs import png_decode  # Pillow would keep only the upper 8 bits
 
-        values = png_decode(content)[..., :3]
+        values = upright(png_decode(content)[..., :3], orientation_of(open_image(content)))
     else:
-        image = open_image(content)
-        values = np.atleast_3d(np.asarray(image if image.mode in colour.DEEP_MODES else colour.to_eight_bit(image)))
+        values = upright_values(open_image(content))
     return Raster(values.shape[0], values.shape[1], [values])
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from PIL import Image
 
 from trainer.data.bands import Raster, as_floats, raster_of, with_channels
-from trainer.data.decode import framed, opened, orientation_of
+from trainer.data.decode import framed, opened
 from trainer.data.entries import Decoded, Remark
 from trainer.data.framing import Framing
 from trainer.data.headers import TIFF
+from trainer.data.orientation import SIDEWAYS, orientation_of
 
 LARGEST_READ_WHOLE = 2**26  # pixels of a TIFF
 Row = list[tuple[int, int, Decoded]]
@@ -19,7 +20,7 @@ Row = list[tuple[int, int, Decoded]]
 
 
 def at_own_size(image: Image.Image, framing: Framing) -> tuple[np.ndarray, Remark]:
-    width, height = image.size[::-1] if 5 <= orientation_of(image) <= 8 else image.size
+    width, height = image.size[::-1] if orientation_of(image) in SIDEWAYS else image.size
     return framed(image, replace(framing, height=height, width=width))
 
 

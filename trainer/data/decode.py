@@ -5,23 +5,15 @@ import math
 from functools import cache
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from trainer.data import colour
 from trainer.data.entries import DIM_LEVEL, Remark
 from trainer.data.formats import HEIC_SIGNATURE, PILLOW_FORMATS, PIXEL_LIMIT, SIGNATURE, TOO_LARGE, foreign_format
 from trainer.data.framing import PICTURE_CHANNELS, Framing
 from trainer.data.headers import NPY, TIFF, header_of, is_deep_png
+from trainer.data.orientation import SIDEWAYS, UPRIGHT, orientation_of
 
-UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 OVERSAMPLING = 2  # a JPEG is decoded at this many times the size needed, or more, so that our filter has the last word
 METADATA_BYTES = 2**28  # an editor's history in a PNG passes Pillow's own limit of 1 MB
 
@@ -64,13 +56,6 @@ def why_unidentified(content: bytes) -> str:
     return "not an image in a known format"
 
 
-def orientation_of(image: Image.Image) -> int:
-    try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:
-        return 1  # damaged EXIF data does not stop a viewer from showing the picture
-
-
 def opened(content: bytes) -> tuple[Image.Image, Remark]:
     """With remarks on what a picture cannot hold of the file."""
     header = header_of(content, None) if content.startswith((NPY, *TIFF)) or is_deep_png(content) else None
@@ -108,7 +93,7 @@ def decode(content: bytes, framing: Framing) -> tuple[np.ndarray, Remark]:
 def framed(image: Image.Image, framing: Framing) -> tuple[np.ndarray, Remark]:
     """Turning and colour conversion come after the resize, where they cost almost nothing."""
     orientation = orientation_of(image)
-    as_stored = framing.on_its_side() if 5 <= orientation <= 8 else framing
+    as_stored = framing.on_its_side() if orientation in SIDEWAYS else framing
     across, down = as_stored.scales(*image.size)
     remarks = Remark.UPSCALED if max(across, down) > 1 else Remark(0)
 

@@ -14,7 +14,7 @@ from trainer.errors import UserError
 from trainer.text import cause, printable
 
 DIM_LEVEL = 16  # 12-bit values in a 16-bit file reach no higher
-RULES = 2
+RULES = 3
 """The version of the rules that find a source's images and classes. Raise it when they would find others."""
 
 

@@ -20,6 +20,11 @@ class Depth(NamedTuple):
     def __str__(self) -> str:
         return f"{counted(self.bands, 'channel')} of {self.number_type}"
 
+    def is_like(self, other: "Depth") -> bool:
+        """Whether one set can hold both. Bytes, wider integers and floats differ in their units."""
+        are_wide_integers = not {self.number_type, other.number_type} & {"uint8", "float32"}
+        return self.bands == other.bands and (self.number_type == other.number_type or are_wide_integers)
+
 
 @dataclass(frozen=True)
 class Framing:

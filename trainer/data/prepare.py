@@ -185,8 +185,8 @@ def build(folder: Path, title: str, contents: Contents, framing: Framing, claim:
     claim.check()
     abandoned = newest_first(family, "partial-*")  # only the holder of the claim writes one
     previous = [other for other in newest_first(family, "*") if other not in abandoned][:1]
-    # The first rules did not record that an image lost its depth or channels.
-    reusable = [other for other in previous if (images := first_whole([other])) is None or images.rules > 1]
+    # Earlier rules did not record that an image lost its depth, and did not turn a deep one upright.
+    reusable = [other for other in previous if (images := first_whole([other])) is None or images.rules == RULES]
     is_cut = framing.fit == "patches"
     decoded = (
         cut_all(contents.entries, framing)

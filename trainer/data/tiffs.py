@@ -1,4 +1,4 @@
-"""A TIFF file's values as they are stored, in any number type and any number of bands."""
+"""A TIFF file's own values, turned upright, in any number type and any number of bands."""
 
 import io
 import math
@@ -12,6 +12,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 from trainer.data.formats import PIXEL_LIMIT, TOO_LARGE
 from trainer.data.framing import Depth
 from trainer.data.headers import FEW_CHANNELS, Header, channel_axis, number_type
+from trainer.data.orientation import SIDEWAYS, UPRIGHT, upright
 
 COLOURS = {PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.RGB: 3, PHOTOMETRIC.YCBCR: 3}
 ALPHA = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
@@ -40,7 +41,9 @@ class Tiff:
             if shape[axis] == wanted or (axes == "QYX" and shape[axis] <= FEW_CHANNELS):
                 axes = "YXC" if axis else "CYX"
         self.axes = axes
-        self.height, self.width = shape[axes.index("Y")], shape[axes.index("X")]
+        self.orientation = self.page.tags.valueof("Orientation", 1)
+        self.stored_size = shape[axes.index("Y")], shape[axes.index("X")]
+        self.height, self.width = self.stored_size[::-1] if self.orientation in SIDEWAYS else self.stored_size
         self.bands = math.prod(length for length, axis in zip(shape, axes, strict=True) if axis == "C")
 
     @property
@@ -72,12 +75,13 @@ class Tiff:
             raise ValueError(TOO_LARGE)
         values = self.series.asarray(maxworkers=1)[tuple(slice(None) if axis in "YXC" else 0 for axis in self.axes)]
         axes = [axis for axis in self.axes if axis in "YXC"]
-        return np.moveaxis(values, [axes.index("Y"), axes.index("X")], [0, 1]).reshape(self.height, self.width, -1)
+        values = np.moveaxis(values, [axes.index("Y"), axes.index("X")], [0, 1]).reshape(*self.stored_size, -1)
+        return upright(values, self.orientation)
 
     def strips(self) -> Iterator[np.ndarray]:
         """The same from the top down, one row of tiles at a time, so that a slide need not fit in memory."""
         page = self.page
-        if self.series.shape != page.shape or page.imagedepth > 1:
+        if self.series.shape != page.shape or page.imagedepth > 1 or self.orientation in UPRIGHT:
             yield self.whole()
             return
         planes, _, height, width, samples = page.shaped

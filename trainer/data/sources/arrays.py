@@ -10,6 +10,7 @@ from PIL import Image
 from trainer.data.colour import DEEP_MODES
 from trainer.data.framing import PICTURE_CHANNELS
 from trainer.data.headers import FEW_CHANNELS, channel_axis
+from trainer.data.orientation import upright_values
 from trainer.data.pictures import to_pil
 from trainer.errors import UserError
 from trainer.text import cause
@@ -40,8 +41,8 @@ def checked(image: Any, place: str) -> Image.Image | np.ndarray:
             image.load()
         except Exception as error:  # damaged and closed files raise errors of every type
             raise UserError(f"{place} cannot be read: {cause(error)}. Repair or remove it") from None
-        if image.mode not in DEEP_MODES and all(image.size):
-            return image
+        if all(image.size):
+            return upright_values(image) if image.mode in DEEP_MODES else image
     array, is_tensor = as_array(image), isinstance(image, torch.Tensor)
     if array.dtype.kind not in "buif":
         raise UserError(f"{place} holds {array.dtype} values. Convert them to uint8, or to floats from 0 to 1")

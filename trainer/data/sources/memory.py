@@ -23,11 +23,12 @@ from xxhash import xxh3_64_intdigest, xxh3_128
 from trainer.config.dataset import DatasetConfig
 from trainer.data.colour import DEEP_MODES, to_eight_bit
 from trainer.data.cutting import at_own_size
-from trainer.data.decode import framed, orientation_of
+from trainer.data.decode import framed
 from trainer.data.entries import Contents, Decoded, Encoded, Prepared, Source, content_id
 from trainer.data.formats import SUFFIX
 from trainer.data.framing import Depth, Framing
 from trainer.data.headers import Header, as_npy, number_type, settled
+from trainer.data.orientation import orientation_of, upright
 from trainer.data.sources.arrays import Extremes, as_array, as_picture, channels_of, checked, is_image, require_several
 from trainer.data.sources.columns import class_names, label_text, require_no_table
 from trainer.data.sources.locate import OFFERS
@@ -201,8 +202,10 @@ class Rows:
                 picture = checked(row.get(image), place)
                 name = label_text(row.get(label) if label else None, place, classes)
                 cells = table.cells(row) if table else {}
-                if framing.depth:
-                    values = picture if isinstance(picture, np.ndarray) else to_eight_bit(picture).convert("RGB")
+                if framing.depth and isinstance(picture, np.ndarray):
+                    values = picture
+                elif framing.depth:
+                    values = upright(np.asarray(to_eight_bit(picture).convert("RGB")), orientation_of(picture))
                 else:
                     picture = as_picture(picture, black) if isinstance(picture, np.ndarray) else picture
                     if framing.fit != "patches":
@@ -210,7 +213,7 @@ class Rows:
                         yield Prepared(f"{index:06d}", name, hash_of(picture), decoded, cells)
                         continue
                     values = at_own_size(picture, framing)[0]
-                content = as_npy(np.asarray(values))
+                content = as_npy(values)
                 yield Encoded(f"{index:06d}", name, len(content), partial(bytes, content), cells)
 
         return Contents(len(self.hashes), entries(), notes, framing)
