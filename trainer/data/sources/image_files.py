@@ -6,14 +6,15 @@ from trainer.config.dataset import DatasetConfig
 from trainer.data.entries import Contents, Encoded, Skipped
 from trainer.data.sources import columns, sidecars
 from trainer.data.sources.array_files import ArrayFiles
-from trainer.data.sources.layout import Layout
+from trainer.data.sources.layout import AN_ANNOTATION, Layout
+from trainer.data.sources.masks import paired_masks
 from trainer.data.sources.metadata import Metadata, is_metadata, named_table, table_with_column
 from trainer.data.sources.sidecars import field_of, is_sidecar, samples, sidecars_by_image
 from trainer.data.sources.splits import AS_CLASSES, kind_of
 from trainer.data.sources.survey import Survey
 from trainer.data.sources.walk import File, Tree, folder_of, folders_above
 from trainer.errors import UserError
-from trainer.text import listed
+from trainer.text import counted, listed
 
 
 def own_tables(survey: Survey, layout: Layout, options: DatasetConfig) -> list[tuple[File, str]]:
@@ -58,6 +59,14 @@ def wanted_field(survey: Survey, options: DatasetConfig) -> str | None:
     )
 
 
+def masks_among_images(tree: Tree, survey: Survey, layout: Layout, metadata: Metadata) -> set[str]:
+    """A file that has a row of its own in a table is meant to be read."""
+    candidates = {name for name in survey.named_as_masks if folder_of(name) in layout.paths}
+    candidates -= {row.image for row in metadata.rows.values()}
+    images = (file.name for file in tree.files() if file.is_image and folder_of(file.name) in layout.paths)
+    return paired_masks(candidates, images)
+
+
 def read_files(tree: Tree, survey: Survey, options: DatasetConfig, arrays: ArrayFiles | None = None) -> Contents:
     layout, column = Layout(survey.folders, options), options.label_column
 
@@ -83,7 +92,13 @@ def read_files(tree: Tree, survey: Survey, options: DatasetConfig, arrays: Array
         tables = [(table_with_column(survey.tables, column), "")]
     metadata = read_metadata(tree, layout, tables, options)
     field = None if metadata.rows else wanted_field(survey, options)
+    masks = masks_among_images(tree, survey, layout, metadata) if options.layout == "auto" and not field else set()
     notes = layout.notes + metadata.notes
+    if masks:
+        notes.append(
+            f"Left out as annotations of the images beside them: {counted(len(masks), 'file')} "
+            f"({listed(sorted(masks), 2)}). {AS_CLASSES} reads them too"
+        )
     if by_sidecars and not metadata.has_labels:
         notes.append("Labels are from the .cls or .json file beside each image")
     elif not metadata.has_labels:
@@ -105,6 +120,8 @@ def read_files(tree: Tree, survey: Survey, options: DatasetConfig, arrays: Array
                     yield Skipped(file.name, "a label, but no image is stored next to it", "missing")
                 elif file.name not in used:
                     yield file.unused()
+            elif file.name in masks:
+                yield Skipped(file.name, AN_ANNOTATION)
             elif field and field != field_of(file):
                 yield Skipped(file.name, f"not the field that {columns.IMAGE_FLAG} names")
             else:
@@ -126,6 +143,8 @@ def read_files(tree: Tree, survey: Survey, options: DatasetConfig, arrays: Array
         yield from metadata.unclaimed()
 
     if not arrays:
-        return Contents(layout.count, entries(), notes)
-    count = sum(arrays.count(file) for file in tree.files() if file.is_image and is_read(file))
+        return Contents(layout.count - len(masks), entries(), notes)
+    count = sum(
+        arrays.count(file) for file in tree.files() if file.is_image and is_read(file) and file.name not in masks
+    )
     return Contents(count, entries(), [*notes, *arrays.notes.values()])

@@ -15,6 +15,7 @@ IMAGES = {"image", "images", "img", "imgs"}
 PICTURES = IMAGES | {"photo", "photos", "rgb", "jpeg", "jpg", "png", "data", "set", "all"} | SPLITS.keys()
 ANNOTATIONS = re.compile("(mask|label|annotation|annot|ann|seg|segmentation|gt|groundtruth|truth|trimap|depth)s?")
 HALVES = re.compile("(input|output|source|target|condition|conditioning|edge|lr|hr|noisy|clean|blur|sharp)s?")
+AN_ANNOTATION = "an annotation, paired with the images"
 PARTS = {"part", "shard", "chunk", "batch", "fold"}
 SAMPLE_NAME = re.compile(r"\d{5,}\.(png|tiff?|npy)")
 MODEL_FILES = ("model.safetensors", "model_index.json")
@@ -135,7 +136,7 @@ class Layout:
                 found |= {(*parent, name) for name in annotations if kind_of(name) in kinds}
         if found:
             inside = [name for name, path in self.paths.items() if any(map(found.__contains__, prefixes(path)))]
-            self.leave_out(inside, "an annotation, paired with the images")
+            self.leave_out(inside, AN_ANNOTATION)
             titles = sorted({path[-1] for path in found})
             self.notes.append(
                 f"The folders look like pairs of images and annotations, so {listed(titles, 5)} is left out and is no "

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from trainer.config.dataset import DatasetConfig
 from trainer.data.formats import ARCHIVE, ARRAY, SHARD, TABLE
 from trainer.data.sources.layout import Folder, is_in_folder
+from trainer.data.sources.masks import image_keys
 from trainer.data.sources.sidecars import field_of, is_sidecar, samples
 from trainer.data.sources.table_files import METADATA
 from trainer.data.sources.walk import File, Tree, folder_of
@@ -23,6 +24,7 @@ class Survey:
         self.tables: list[File] = []
         self.card: File | None = None
         self.has_sidecars = False
+        self.named_as_masks: list[str] = []
         self.fields: Counter[tuple[str, ...]] = Counter()
         """The samples, by the fields of their images if they have several."""
         wanted = (options.table or "").replace("\\", "/").rpartition("/")[2]
@@ -34,8 +36,9 @@ class Survey:
                 folder = folder_of(file.name)
                 self.folders[folder].add(name := file.name[len(folder) :], file.is_image)
                 if file.is_image:
-                    continue
-                if name == wanted or METADATA.search(name) or name == "dataset.json":
+                    if image_keys(file.name):
+                        self.named_as_masks.append(file.name)
+                elif name == wanted or METADATA.search(name) or name == "dataset.json":
                     self.tables.append(file)
                 elif images and is_sidecar(name, options.label_column):
                     self.has_sidecars = True
