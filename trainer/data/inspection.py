@@ -11,10 +11,10 @@ from PIL import Image
 from trainer.data.entries import Remark
 from trainer.data.image_set import ImageSet
 from trainer.data.order import evenly_spaced
-from trainer.data.pictures import grid
+from trainer.data.sheets import class_sheet
 from trainer.text import composed, counted, listed
 
-SHEET_SIDE = 1024  # pixels, roughly
+SHEET_SIDE = 1024  # pixels, roughly, before small images are enlarged
 MOST_PER_SIDE = 16
 
 
@@ -64,7 +64,7 @@ def contact_sheet(images: ImageSet) -> Image.Image:
     per_side = min(MOST_PER_SIDE, max(4, SHEET_SIDE // max(images.pixels.shape[1:3])))
     count = min(len(images), per_side**2)
     rows = np.argsort(images.labels, kind="stable")[evenly_spaced(len(images), count)]
-    return grid(images.pixels[rows], math.ceil(math.sqrt(count)))
+    return class_sheet(images.pixels[rows], math.ceil(math.sqrt(count)), images.labels[rows].tolist(), images.classes)
 
 
 def file_names(names: list[str], suffix: str) -> list[str]:
