@@ -6,7 +6,7 @@ import os
 import struct
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
 from copy import copy
 from functools import cached_property
@@ -76,7 +76,7 @@ class ImageSet:
         self.notes: tuple[str, ...] = tuple(manifest["notes"])
         """How the source was understood."""
         self.columns: tuple[str, ...] = tuple(manifest.get("columns", ()))
-        """What the source's tables and caption files say of the images, besides their classes; see `column`."""
+        """What the source's tables and caption files say of the images, besides their classes; see `cells`."""
         self.skipped_counts: dict[Kind, int] = manifest["skipped"]
         self.records = mapped(folder / RECORDS, RECORD, (len(self),))
 
@@ -131,17 +131,21 @@ class ImageSet:
         content, ends = (self.folder / NAMES).read_bytes(), [0, *self.records["name_end"].tolist()]
         return (content[ends[row] : ends[row + 1]].decode() for row in (range(len(self)) if rows is None else rows))
 
-    def column(self, name: str) -> list[str | None]:
-        """Each image's cell as text, or None where it has none. Numbers and lists are written as in JSON."""
-        cells: list[str | None] = [None] * len(self)
-        if name in self.columns:
+    def cells(self, columns: Collection[str]) -> dict[str, list[str | None]]:
+        """By column, each image's cell as text, or None where it has none. Numbers and lists are written as in JSON."""
+        cells: dict[str, list[str | None]] = {name: [None] * len(self) for name in columns}
+        if cells.keys() & self.columns:
             with (self.folder / CELLS).open("rb") as lines:
                 for row, values in map(json.loads, lines):
-                    cells[row] = values.get(name)
+                    for name, column in cells.items():
+                        column[row] = values.get(name)
         return cells
 
+    def column(self, name: str) -> list[str | None]:
+        return self.cells([name])[name]
+
     def some_names(self, rows: np.ndarray) -> str:
-        return listed([self.name(row) for row in rows[:3]]) + ", ..." * (len(rows) > 3)
+        return listed([self.name(row) for row in rows[:3]]) + (", ..." if len(rows) > 3 else "")
 
     def skipped(self, *kinds: Kind) -> Iterator[Skipped]:
         if any(self.skipped_counts[kind] for kind in kinds):
