@@ -73,7 +73,7 @@ def asked_positions(attributes: Attributes, asked: Mapping[str, object]) -> np.n
         found[name] = positions(values, [text])[0]
         if not isinstance(values[0], str):
             if found[name] == MISSING or not values[0] <= number_in(text) <= values[-1]:  # type: ignore[operator]
-                raise UserError(f"{name} takes a number from {values[0]:g} to {values[-1]:g}, not {text!r}")
+                raise UserError(f"{name} takes a number from {values[0]:.15g} to {values[-1]:.15g}, not {text!r}")
         elif found[name] == MISSING:
             choices = near_matches(text, [*map(str, values)]) or values
             raise UserError(f"{name} has no value {text!r}; try {listed([*map(repr, choices)], 12)}")
@@ -97,7 +97,9 @@ def as_cells(attributes: Attributes, row: np.ndarray) -> dict[str, str]:
     def cell(values: Sequence[float | str], position: float) -> str:
         if isinstance(values[0], str):
             return str(values[round(position)])
-        return f"{np.interp(position, np.arange(len(values)), np.array(values)):.6g}"
+        number = np.interp(position, np.arange(len(values)), np.array(values))
+        # Between two values, further digits would only be the rounding of a float32 position.
+        return f"{number:.15g}" if position.is_integer() else f"{number:.6g}"
 
     pairs = zip(attributes.items(), row.tolist(), strict=True)
     return {name: "" if position == MISSING else cell(values, position) for (name, values), position in pairs}
