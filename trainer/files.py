@@ -11,6 +11,11 @@ from typing import Any
 TEMPORARY_PREFIX = r"\.[0-9a-f]{8}-"  # of the file that `replacing` yields
 
 
+def expanded(path: str) -> Path:
+    """With `~` as the home folder. `Path.expanduser` would raise on a slip such as `~photos`, which names no user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def flush(path: Path) -> None:
     """Forces a file, or a folder's list of names, to disk. Some mounts cannot do the latter."""
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)  # Windows flushes only for a writer

@@ -11,6 +11,7 @@ from trainer.config.flags import Options, flag, flatten, validate
 from trainer.config.run import BUDGETS, FOUND_OPTIONS, PATH_OPTIONS, PLANNED, Config, without_retired
 from trainer.config.section import format_size
 from trainer.errors import UserError
+from trainer.files import expanded
 from trainer.text import without_secrets
 
 RECIPES = {path.name.removesuffix(".yaml"): path for path in (files("trainer") / "recipes").iterdir()}
@@ -66,7 +67,7 @@ def given_options(flags: Options, file: Path | None) -> Options:
         given.setdefault("model.kind", "custom")
     for name in PATH_OPTIONS:
         if isinstance(source := given.get(name), str) and source and not (name == "held_out" and source.isdigit()):
-            path = Path(source).expanduser()
+            path = expanded(source)
             given[name] = os.path.abspath(path) if os.path.exists(path) else without_secrets(source)  # noqa: PTH100, PTH110
     normalised = new_config(given).options()
     return {name: normalised[name] for name in given if name not in FOUND_OPTIONS}
@@ -80,12 +81,13 @@ def recipe_options(name: str) -> Options:
 
 def new_config(given: Options, inherited: Options | None = None) -> Config:
     """`inherited` holds the options of a model to fine-tune, which outrank the recipe."""
-    return validate(Config, overlaid(recipe_options(given.get("recipe", "default")) | (inherited or {}), given))
+    recipe = recipe_options(str(given.get("recipe", "default")))
+    return validate(Config, overlaid(recipe | (inherited or {}), given))
 
 
 def run_path(config: Config) -> Path:
     if config.out:
-        return Path(config.out).expanduser()
+        return expanded(config.out)
     size = f"from-{Path(config.init).name}" if config.init and not config.size else format_size(config.image_size)
     name = f"{Path(config.data or 'drawn-butterflies').name}-{config.recipe}-{size}"
     return Path("runs", re.sub(r"[^\w.-]+", "-", name).strip("-."))

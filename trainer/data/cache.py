@@ -21,7 +21,7 @@ import platformdirs
 from trainer.claim import CLAIM_NAME, claim_when_free
 from trainer.data.image_set import CONTACT_SHEET, FILES
 from trainer.errors import UserError
-from trainer.files import TEMPORARY_PREFIX, flush, publish
+from trainer.files import TEMPORARY_PREFIX, expanded, flush, publish
 from trainer.text import cause, format_bytes
 
 Kind = Literal["latents", "captions", "features", "compiled"]
@@ -48,7 +48,7 @@ OWN_PATHS = {
 
 def cache_root() -> Path:
     """The cache folder, created if need be. Each user of it keeps to a subfolder."""
-    root = Path(os.environ.get("IMAGO_CACHE") or platformdirs.user_cache_dir("imago")).expanduser().absolute()
+    root = expanded(os.environ.get("IMAGO_CACHE") or platformdirs.user_cache_dir("imago")).absolute()
     return private_folder(root)
 
 

@@ -23,6 +23,7 @@ from trainer.data.sources.sidecars import is_sidecar, samples
 from trainer.data.sources.tree import read_tree
 from trainer.data.sources.walk import File, Tree, file_stamp, identify, walk_folder
 from trainer.errors import UserError
+from trainer.files import expanded
 from trainer.text import HUB_ID, printable, without_secrets
 
 logger = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ def locate(source: str | Located | None, framing: Framing, options: DatasetConfi
         raise UserError(
             f"{printable(without_secrets(source))}: only a Hub data set's URL can be read. Download the data first"
         )
-    path = Path(source).expanduser()
+    path = expanded(source)
     with reading(source):
         if source and path.exists():
             path = path.resolve()

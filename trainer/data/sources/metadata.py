@@ -20,6 +20,7 @@ from trainer.data.sources.splits import kind_of
 from trainer.data.sources.table_files import FILE_COLUMNS, METADATA, rows_of
 from trainer.data.sources.walk import File, file_stamp, folder_of, folders_above
 from trainer.errors import UserError
+from trainer.files import expanded
 from trainer.text import composed, listed, printable, without_secrets
 
 ELSEWHERE = re.compile(r"/|~|\w+:/")  # the start of a path on another machine
@@ -27,7 +28,7 @@ MOST_TABLES_TRIED = 32
 
 
 def table_on_disk(options: DatasetConfig) -> Path | None:
-    return path if options.table and (path := Path(options.table).expanduser()).is_file() else None
+    return path if options.table and (path := expanded(options.table)).is_file() else None
 
 
 def table_stamp(options: DatasetConfig) -> str:
