@@ -93,13 +93,15 @@ def add_flags(
         title = EVERYDAY if name in everyday else title
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
-        allowed, default = choices(field.annotation), describe_default(field) if show_defaults else ""
+        allowed = choices(field.annotation)
+        default = describe_default(field) if show_defaults else ""
+        description = f"{field.description} [{default}]" if default else str(field.description)
         groups[title].add_argument(
             *dict.fromkeys([flag(name), f"--{name}"]),
             dest=name,
             default=argparse.SUPPRESS,
             metavar="|".join(allowed) or last.upper(),
-            help=" ".join(f"{field.description} {f'[{default}]' * bool(default)}".split()).replace("%", "%%"),
+            help=" ".join(description.split()).replace("%", "%%"),
             **({"nargs": "?", "const": "on"} if allowed == ["on", "off"] else {}),
         )
 

@@ -39,7 +39,7 @@ def from_deep_grey(image: Image.Image) -> Image.Image:
 def eight_bit_mode(image: Image.Image) -> str:
     """L, LA, RGB, RGBA or CMYK: the modes that can be resized with a filter."""
     mode = "L" if image.mode in ("1", "L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
-    return mode + "A" * image.has_transparency_data
+    return f"{mode}A" if image.has_transparency_data else mode
 
 
 def to_eight_bit(image: Image.Image) -> Image.Image:

@@ -71,6 +71,7 @@ def cut(content: bytes, framing: Framing) -> Iterator[Row]:
             patch, remarks = rows[:, left : left + framing.width], raster.remarks
             if framing.depth:
                 patch = with_channels(as_floats(patch, raster.nodata), framing.channels)
-                remarks |= Remark.MISSING_VALUES if np.isnan(patch).any() else Remark(0)
+                if np.isnan(patch).any():
+                    remarks |= Remark.MISSING_VALUES
             row.append((top, left, Decoded.of(patch, remarks)))
         yield row

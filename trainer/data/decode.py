@@ -71,21 +71,25 @@ def opened(content: bytes) -> tuple[Image.Image, Remark]:
         colour.rescale_transparent_colour(image)
         if image.format not in ("JPEG", "MPO"):
             image.load()  # a TIFF is turned upright as it loads
-    except Exception as error:
-        raise ValueError(unfit) if header and not header.is_picture else error from None
+    except Exception:
+        if header and not header.is_picture:
+            raise ValueError(unfit) from None
+        raise
     is_deep = header.depth.number_type != "uint8" if header else image.mode in colour.DEEP_MODES
     remarks = Remark.REDUCED if is_deep else Remark(0)
     if header and not header.is_picture and header.depth.bands > len(image.getbands()):
         remarks |= Remark.FEWER_CHANNELS
     elif header and image.mode in ("LA", "RGBA"):  # tools mark a fourth band so unasked, even if it is infrared
         remarks |= Remark.LAST_BAND_AS_ALPHA
-    return image, remarks | Remark.FIRST_PAGE if header and header.has_more_pages else remarks
+    if header and header.has_more_pages:
+        remarks |= Remark.FIRST_PAGE
+    return image, remarks
 
 
 def decode(content: bytes, framing: Framing) -> tuple[np.ndarray, Remark]:
     image, remarks = opened(content)
     pixels, more = framed(image, framing)
-    if remarks and Remark.REDUCED in remarks and pixels[..., :3].max() <= DIM_LEVEL:
+    if Remark.REDUCED in remarks and pixels[..., :3].max() <= DIM_LEVEL:
         more |= Remark.DIM
     return pixels, remarks | more
 

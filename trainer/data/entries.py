@@ -28,6 +28,11 @@ class Encoded(NamedTuple):
     cells: Mapping[str, str] = {}
     """Its row of a table, and its caption, by column."""
 
+    @classmethod
+    def of(cls, name: str, label: str | None, content: bytes, cells: Mapping[str, str]) -> "Encoded":
+        """For one that is in memory already."""
+        return cls(name, label, len(content), lambda: content, cells)
+
 
 class Remark(IntFlag):
     UPSCALED = 1

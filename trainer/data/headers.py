@@ -37,10 +37,9 @@ class ArrayHeader(NamedTuple):
 
 def array_header(stream: IO[bytes]) -> ArrayHeader:
     """Leaves the stream at the first value of a .npy file."""
-    is_first = np.lib.format.read_magic(stream) == (1, 0)
-    header = ArrayHeader(
-        *(np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0)(stream)
-    )
+    version = np.lib.format.read_magic(stream)
+    read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+    header = ArrayHeader(*read(stream))
     if header.dtype.hasobject:
         raise ValueError(f"it holds {PICKLE}")
     return header
@@ -53,9 +52,9 @@ def as_npy(array: np.ndarray) -> bytes:
 
 def number_type(dtype: np.dtype) -> str:
     """The one of `--dataset.dtype` that suits it."""
-    return next((name for name in ("uint8", "uint16", "int16") if np.can_cast(dtype, name)), None) or (
-        "float32" if dtype.kind == "f" else "int32"
-    )
+    if dtype.kind == "f":
+        return "float32"
+    return next((name for name in ("uint8", "uint16", "int16") if np.can_cast(dtype, name)), "int32")
 
 
 def channel_axis(shape: Sequence[int], wanted: int | None) -> int:

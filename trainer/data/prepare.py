@@ -157,7 +157,8 @@ def with_progress(entries: Iterable[Prepared | Skipped], total: int, ending: str
     with closing(Progress("Image", total)) as progress:
         for entry in entries:
             yield entry
-            if entry.name.endswith(ending) if isinstance(entry, Prepared) else entry.kind == "unreadable":
+            is_new_image = entry.name.endswith(ending) if isinstance(entry, Prepared) else entry.kind == "unreadable"
+            if is_new_image:
                 progress.advance()
 
 

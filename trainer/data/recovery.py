@@ -113,7 +113,8 @@ def search_all_files(wanted: ImageList, origin: Origin, to_beat: int = 0) -> Sea
 
 def search_cache(wanted: ImageList, origin: Origin) -> Search:
     """Looks in every whole set of this framing, from any source, since a run's data may have had other places."""
-    framings, held = (origin.framing, replace(origin.framing, channels=3)), {}  # the latter if the data chose them
+    framings = origin.framing, replace(origin.framing, channels=3)  # the latter if the data chose the channels
+    held: dict[ImageSet, np.ndarray] = {}
     for folder in sorted(sets_folder().glob("*/*")):
         images = None if folder.name.startswith("partial-") else first_whole([folder])
         if (

@@ -60,10 +60,9 @@ def sheet(images: np.ndarray, columns: int, captions: Sequence[str] = ()) -> Ima
     for index, caption in enumerate(captions):
         if caption:
             row, column = divmod(index, columns)
-            span = next(
-                (step for step in range(1, columns - column) if any(captions[index + step : index + step + 1])), None
-            )
-            text, font = lettered(caption, (span or columns - column) * across - 2 * GAP)
+            rest_of_row = captions[index + 1 : (row + 1) * columns]
+            span = next((step for step, other in enumerate(rest_of_row, 1) if other), columns - column)
+            text, font = lettered(caption, span * across - 2 * GAP)
             draw.text((column * across + 1, row * down + 3), text, "black", font)
     return picture
 

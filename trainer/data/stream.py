@@ -101,9 +101,8 @@ class Stream:
             randoms = (generator(self.seed, Purpose.DRAWS, step, place) for step in steps)
             columns[name] = np.stack([each.random((self.batch, width), np.float32)[self.share] for each in randoms])
         draws = map(np.stack, zip(*map(self.draws, steps), strict=True))
-        return {name: for_upload(each, self.device) for name, each in columns.items()}, [
-            for_upload(each, self.device) for each in draws
-        ]
+        tensors = {name: for_upload(each, self.device) for name, each in columns.items()}
+        return tensors, [for_upload(each, self.device) for each in draws]
 
     def steps_of(self, block: Block) -> Iterator[Draws]:
         is_pinned = self.device.type == "cuda"

@@ -109,7 +109,8 @@ def zip_members(file: File, notes: list[str]) -> Iterator[File | Skipped]:
                     f"{title} does not state the encoding of its names, so they are read in the zip standard's code "
                     "page, 437. If they look wrong, unpack it with their own, as in `unzip -O cp932`"
                 )
-                notes += [] if note in notes else [note]
+                if note not in notes:
+                    notes.append(note)
         yield identify(member_name(name), member.file_size, "", partial(archive.open, member))
 
 

@@ -23,6 +23,7 @@ from trainer.text import cause, listed, printable
 
 IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data", "samples"}
 LABEL_WORDS = {"y", "target", "targets", "classes", *columns.LABEL_NAMES}
+AXES = {None: "H, W", 0: "C, H, W", 2: "H, W, C"}  # by the place of the channels
 DAMAGE = OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error
 
 
@@ -127,8 +128,8 @@ class ArrayFiles:
             label = columns.choose_column(title, others, options.label_column, candidates, columns.LABEL_FLAG)
             note = f"Labels are from the array {label}" if label else columns.no_labels_note(title, others)
             self.notes.setdefault("labels", note)
-        axes = ["N"] * is_stack + (["H", "W"] if axis is None else ["C", "H", "W"] if axis == 0 else ["H", "W", "C"])
-        self.notes.setdefault("axes", f"{title} has the shape {shape}, which is read as ({', '.join(axes)})")
+        axes = f"N, {AXES[axis]}" if is_stack else AXES[axis]
+        self.notes.setdefault("axes", f"{title} has the shape {shape}, which is read as ({axes})")
         if unused := [other for other in arrays if other != name and other not in others]:
             self.notes.setdefault("unused", f"Arrays not used beside {name}: {listed(unused)}")
         return Images(arrays[name], is_stack, axis, others, label)
@@ -179,13 +180,8 @@ class ArrayFiles:
                             for name, column in values.items()
                         }
                         own = columns.label_text(row[images.label], title) if images.label else label
-                        name, content = (
-                            f"{file.name}/{index:06d}" if images.is_stack else file.name,
-                            images.encoded(image),
-                        )
-                        yield Encoded(
-                            name, own, len(content), partial(bytes, content), {**cells, **columns.kept_cells(row)}
-                        )
+                        name = f"{file.name}/{index:06d}" if images.is_stack else file.name
+                        yield Encoded.of(name, own, images.encoded(image), {**cells, **columns.kept_cells(row)})
         except DAMAGE as error:
             yield Skipped(file.name, cause(error), "unreadable")
 

@@ -97,7 +97,7 @@ class Layout:
         if options.labels and names and self.is_mostly_loose():
             self.class_notes.append("Most images are in no subfolder, so the subfolders are not taken for classes")
         if self.has_classes and is_auto:
-            self.question(names)
+            self.check_classes(names)
 
     def children(self) -> Counter[str]:
         """The number of images in each folder of this level."""
@@ -168,7 +168,8 @@ class Layout:
         self.notes.append(split.note)
         return True
 
-    def question(self, counts: Mapping[str, int]) -> None:
+    def check_classes(self, counts: Mapping[str, int]) -> None:
+        """Sets `doubt` if these folders look like pairs, splits or mere storage."""
         names = sorted(counts)
         stems: Counter[str] = Counter()
         for name, path in self.paths.items():

@@ -213,8 +213,7 @@ class Rows:
                         yield Prepared(f"{index:06d}", name, hash_of(picture), decoded, cells)
                         continue
                     values = at_own_size(picture, framing)[0]
-                content = as_npy(values)
-                yield Encoded(f"{index:06d}", name, len(content), partial(bytes, content), cells)
+                yield Encoded.of(f"{index:06d}", name, as_npy(values), cells)
 
         return Contents(len(self.hashes), entries(), notes, framing)
 

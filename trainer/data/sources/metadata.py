@@ -162,10 +162,12 @@ class Metadata:
         if row := self.rows.get(name):
             return 0, row
         above = folders_above(name)
-        for fit, (kind, path) in enumerate([(0, name), (0, SUFFIX.sub("", name)), (1, loosely(name))], 1):
-            for depth in reversed(range(len(above))):
-                for start in above[depth:] if (endings := self.endings.get(above[depth])) else ():
-                    if endings and (row := endings[kind].get(path[len(start) :])):
+        scopes = [(depth, self.endings[folder]) for depth, folder in enumerate(above) if folder in self.endings]
+        spellings = [(name, False), (SUFFIX.sub("", name), False), (loosely(name), True)]
+        for fit, (path, is_loose) in enumerate(spellings, 1):
+            for depth, (exact, loose) in reversed(scopes):  # the nearest table first
+                for start in above[depth:]:
+                    if row := (loose if is_loose else exact).get(path[len(start) :]):
                         return 2 * fit - (start == above[depth]), row
         return None
 

@@ -67,7 +67,8 @@ def describe(sidecars: list[File], options: DatasetConfig) -> Described:
         except Exception as error:  # each archive format has errors of its own
             unreadable.append(Skipped(file.name, f"not readable as UTF-8 text or JSON: {cause(error)}"))
             continue
-        fields |= {name: value for name, value in found.items() if name not in fields} if type(found) is dict else {}
+        if isinstance(found, dict):
+            fields |= {name: value for name, value in found.items() if name not in fields}
     label = None
     if options.labels and (wanted := options.label_column):
         names = columns.named(fields, [columns.plain(CAPTION if wanted == "txt" else wanted)])

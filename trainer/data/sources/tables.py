@@ -1,7 +1,6 @@
 """Images in Arrow tables: Parquet files, `save_to_disk` folders and Hub data sets."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +79,7 @@ class Table:
             label = columns.label_text(row.get(self.label), f"{self.title}, row {number}", self.class_names)
             content = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
             if isinstance(content, bytes):
-                yield Encoded(name, label, len(content), partial(bytes, content), self.cells(row))
+                yield Encoded.of(name, label, content, self.cells(row))
             elif isinstance(content, str) and "://" in content:
                 yield Skipped(name, "a URL; download the images first", "unreadable")
             elif isinstance(content, str) and base and (file := base / content).is_file():

@@ -60,7 +60,7 @@ def read_surveyed(tree: Tree, survey: Survey, options: DatasetConfig, features: 
     if survey.loose <= MOST_ILLUSTRATIONS and survey.shards and not options.table:
         from trainer.data.sources.tables import read_shards
 
-        tree, shards, options = chosen(tree, survey.shards, options)
+        tree, shards, options = chosen_shards(tree, survey.shards, options)
         require_no_split(options.split, shards[0].name)
         contents, names = read_shards(shards, tree.folder, options, features), {shard.name for shard in shards}
         others = (file for file in tree.walk() if file[0] not in names)
@@ -73,7 +73,7 @@ def read_surveyed(tree: Tree, survey: Survey, options: DatasetConfig, features: 
         if contents.count > survey.loose or not (survey.images or survey.archives):
             return contents
     if survey.loose <= MOST_ILLUSTRATIONS and survey.archives and depth:
-        inner, archives, inner_options = chosen(replace(tree, notes=[]), survey.archives, options)
+        inner, archives, inner_options = chosen_shards(replace(tree, notes=[]), survey.archives, options)
         inner = unpacked(inner, {archive.name for archive in archives})
         found = Survey(inner, options)
         is_numbered = all(re.search(r"(^|\D)0\d*\.tar", archive.name) for archive in archives)
@@ -88,7 +88,7 @@ def read_arrays(tree: Tree, files: list[File], options: DatasetConfig) -> Conten
     """The array files take the place of the images, so that layouts and tables apply to them too."""
     beside: list[File] = []
     if len(files) <= FEW_ARRAYS:
-        tree, files, options = chosen(tree, files, options)
+        tree, files, options = chosen_shards(tree, files, options)
         files, beside = with_columns(files, options)
     columns = {file.name for file in beside}
 
@@ -108,7 +108,7 @@ def read_arrays(tree: Tree, files: list[File], options: DatasetConfig) -> Conten
     return contents
 
 
-def chosen(tree: Tree, shards: list[File], options: DatasetConfig) -> tuple[Tree, list[File], DatasetConfig]:
+def chosen_shards(tree: Tree, shards: list[File], options: DatasetConfig) -> tuple[Tree, list[File], DatasetConfig]:
     """Fetches the shards of the wanted folder and split, and skips the others unopened."""
     reasons = {}
     if (folder := options.folder) and any(is_in_folder(shard.name, folder) for shard in shards):
