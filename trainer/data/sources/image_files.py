@@ -144,7 +144,6 @@ def read_files(tree: Tree, survey: Survey, options: DatasetConfig, arrays: Array
 
     if not arrays:
         return Contents(layout.count - len(masks), entries(), notes)
-    count = sum(
-        arrays.count(file) for file in tree.files() if file.is_image and is_read(file) and file.name not in masks
-    )
+    stored = (file for file in tree.files() if file.is_image and is_read(file) and file.name not in masks)
+    count = sum(map(arrays.count, stored))
     return Contents(count, entries(), [*notes, *arrays.notes.values()])
