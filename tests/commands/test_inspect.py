@@ -25,7 +25,7 @@ def test_the_report_and_the_saved_images(tmp_path, capsys):
     assert report["unlabelled"] == report["duplicates"] == ["stray.png"] and len(report["upscaled"]) == 4
     assert saved(tmp_path / "out") == {"cat/a.jpg.png": 1, "cat/a.png.png": 2, "dog/b.c.png": 3, "stray.png": 3}
     assert Image.open(tmp_path / "out/stray.png").size == (80, 48)
-    assert Image.open(report["contact_sheet"]).size == (162, 98)
+    assert Image.open(report["contact_sheet"]).size == (322, 234)  # at twice the size, under captions
 
 
 def test_nothing_readable_is_still_a_report(tmp_path, capsys):

@@ -21,6 +21,7 @@ from tests.support.runs import (
     status,
     train,
 )
+from trainer.data.entries import RULES
 from trainer.ranks import Ranks
 from trainer.run.run_data import RunData
 from trainer.storage.run_folder import RunFolder
@@ -195,7 +196,7 @@ def test_other_images_under_the_same_names_are_refused_with_a_way_forward(run, d
 @pytest.mark.parametrize("folders", [("images", "masks"), ("seg_train", "seg_test"), ("00000", "00001")])
 def test_a_run_keeps_the_classes_that_older_rules_made_of_its_folders(trained, run, data, cache, folders):
     """Without the cache, and although a new run would leave one folder out or stop to ask."""
-    listed = (run / "images.jsonl").read_text().replace(', "rules": 2', "")
+    listed = (run / "images.jsonl").read_text().replace(f', "rules": {RULES}', "")
     for old, new in zip(("disc", "square"), folders, strict=True):
         (data / old).rename(data / new)
         listed = listed.replace(f'"{old}/', f'"{new}/')

@@ -42,14 +42,16 @@ def with_upscaler_sampling(config: Config, given: Options) -> Config:
 def tells_the_class(config: Config) -> bool:
     """Whether one of the attributes is, or nearly is, the class under another name."""
     images = prepare(config.data, config.image_size, config.dataset)
-    names = filter(None, (own_name(images, column) for column in config.condition.columns))
-    if name := next((name for name in names if images.classes and predicts_labels(images, name)), None):
+    if not images.classes:
+        return False
+    cells = images.cells([name for column in config.condition.columns if (name := own_name(images, column))])
+    if name := next((name for name in cells if predicts_labels(images, cells[name])), None):
         logger.info("The column %r says what the classes say, so it takes their place.", name)
     return bool(name)
 
 
-def predicts_labels(images: ImageSet, column: str) -> bool:
-    labels, cells = images.labels.tolist(), images.column(column)
+def predicts_labels(images: ImageSet, cells: list[str | None]) -> bool:
+    labels = images.labels.tolist()
     likeliest = {cell: count for (cell, _), count in reversed(Counter(zip(cells, labels, strict=True)).most_common())}
     wrong, wrong_without = len(labels) - sum(likeliest.values()), len(labels) - max(Counter(labels).values())
     is_few = len(likeliest) <= max(len(images.classes) + 1, min(FEW_VALUES, len(images) // FEW_VALUES))

@@ -71,8 +71,9 @@ def require_columns(config: Config, images: ImageSet) -> None:
 
 
 def cells_of(config: Config, images: ImageSet, rows: np.ndarray) -> Cells:
-    names = config.condition.cell_columns
-    return {name: np.array(images.column(own_name(images, name) or name), object)[rows] for name in names}
+    spellings = {name: own_name(images, name) or name for name in config.condition.cell_columns}
+    cells = images.cells(spellings.values())
+    return {name: np.array(cells[own], object)[rows] for name, own in spellings.items()}
 
 
 def write_cells(file: Path, parts: Sequence[Cells]) -> None:

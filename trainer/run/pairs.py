@@ -10,10 +10,10 @@ from PIL import Image
 
 from trainer.config.dataset import DatasetConfig
 from trainer.config.run import Config
-from trainer.data.decode import orientation_of
 from trainer.data.formats import SUFFIX
 from trainer.data.image_set import ImageSet
 from trainer.data.order import evenly_spaced
+from trainer.data.orientation import SIDEWAYS, orientation_of
 from trainer.data.pairing import matched, matched_patches
 from trainer.data.recovery import Origin
 from trainer.data.sources.locate import PYTHON_NAME
@@ -23,7 +23,6 @@ from trainer.text import counted, listed, printable
 
 logger = logging.getLogger(__name__)
 SHAPES_COMPARED, SHAPE_TOLERANCE = 64, 0.05
-FIRST_SIDEWAYS = 5  # of EXIF's orientations
 
 
 def names_a_source(image: str) -> bool:
@@ -126,7 +125,7 @@ def aspect_of(images: ImageSet, row: int) -> float:
     try:
         with Image.open(Path(images.source, images.name(row)), formats=("JPEG", "PNG", "WEBP", "BMP")) as picture:
             aspect = picture.width / picture.height
-            return 1 / aspect if orientation_of(picture) >= FIRST_SIDEWAYS else aspect
+            return 1 / aspect if orientation_of(picture) in SIDEWAYS else aspect
     except (OSError, ValueError, Image.DecompressionBombError):
         return np.nan
 
@@ -145,12 +144,26 @@ def report_shapes(images: ImageSet, pairs: ImageSet, rows: np.ndarray) -> None:
         )
 
 
+def report_hidden_column(image: str, images: ImageSet) -> None:
+    """A bare name has been taken for a path by now, if the current folder holds one of that name."""
+    path = Path(image)
+    if path.name in images.columns and path.parent == Path.cwd():
+        logger.warning(
+            "--condition.image is read as the folder %s, whose files pair by name. To pair by the data's column %r "
+            "instead, run the command from another folder.",
+            path,
+            path.name,
+        )
+
+
 def paired_rows(config: Config, images: ImageSet, pairs: ImageSet, taken: np.ndarray | None = None) -> np.ndarray:
     """For each of `images`, its row in `pairs`, or -1. It reports those without one, and refuses if nothing pairs.
 
     Rows that are `taken` belong to other images, which may have the same names.
     """
     options, is_input = config.condition, are_inputs(images, pairs)
+    if taken is None:
+        report_hidden_column(str(options.image), images)
     wanted = [None if skip else name for name, skip in zip(wanted_names(config, images, pairs), is_input, strict=True)]
     names = [*filter(None, wanted)]
     names = [*dict.fromkeys(names)] if options.pairing == "cell" else names  # several rows may name one file

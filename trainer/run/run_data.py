@@ -14,6 +14,7 @@ from trainer.config.run import Config
 from trainer.data.batches import Examples
 from trainer.data.classes import balancing_repeats, members
 from trainer.data.entries import content_id
+from trainer.data.held_out import held_out_options
 from trainer.data.image_list import ImageList, write_list
 from trainer.data.image_set import ImageSet
 from trainer.data.patches import Neighbours
@@ -129,17 +130,6 @@ def recalled_pairs(
     return [found[0], found[-1]]
 
 
-def held_out_options(origin: Origin) -> DatasetConfig:
-    """The table that labels the training images need not know the held-out ones."""
-    if origin.options.table or origin.options.label_column:
-        try:
-            origin.read()
-        except UserError as error:
-            logger.warning("The held-out images are read without the table, since %s.", str(error).rstrip("."))
-            return origin.options.model_copy(update={"table": None, "label_column": None})
-    return origin.options
-
-
 @dataclass(frozen=True)
 class RunData:
     images: ImageSet
@@ -160,7 +150,7 @@ class RunData:
         if requires_columns:
             require_columns(config, images)
         if origin := origins(with_values_of(images, config)).get("held_out"):
-            origin = replace(origin, options=ranks.from_main(partial(held_out_options, origin)))
+            origin = replace(origin, options=ranks.from_main(partial(held_out_options, origin, images)))
             held_images = prepared(ranks, origin.source, origin.size, origin.options)
         pairs = chosen_pairs(ranks, config, images, held_images, origin) if config.condition.image else []
         usable = (pairs[0][1] >= 0, pairs[1][1] >= 0) if pairs else None

@@ -13,9 +13,10 @@ from trainer.config.run import Config
 from trainer.data.bands import as_floats, decode_bands, raster_of, with_channels
 from trainer.data.colour import DEEP_MODES, to_eight_bit
 from trainer.data.cutting import at_own_size
-from trainer.data.decode import UPRIGHT, framed, opened, orientation_of
+from trainer.data.decode import framed, opened
 from trainer.data.framing import Framing
 from trainer.data.headers import NPY, as_npy, channel_axis, header_of
+from trainer.data.orientation import orientation_of, upright, upright_values
 from trainer.data.ranges import Levels, described, in_own_units
 from trainer.data.sources.arrays import Extremes, as_picture, checked
 from trainer.errors import UserError
@@ -79,7 +80,7 @@ def deep_pixels(
     """Unless they are resized, the values are the input's own, even those outside the range."""
     assert options.range
     if isinstance(content, Image.Image):
-        content = np.atleast_3d(np.asarray(content if content.mode in DEEP_MODES else to_eight_bit(content)))
+        content = upright_values(content)
     content = content if isinstance(content, bytes) else as_npy(content)
     depth, channels = header_of(content, framing.channels).depth, framing.channels
     takes_bytes = options.dtype == "uint8" or (min(options.range) >= 0 and 1 < max(options.range) <= 256)
@@ -103,10 +104,10 @@ def read_mask(source: Input) -> np.ndarray:
         if isinstance(content, bytes):
             content = opened(content)[0]
         if isinstance(content, Image.Image):
-            turn = UPRIGHT.get(orientation_of(content))
+            orientation = orientation_of(content)
             content = content if content.mode in DEEP_MODES else to_eight_bit(content)
             content = content.convert("RGB") if content.mode == "CMYK" else content
-            content = np.atleast_3d(np.asarray(content if turn is None else content.transpose(turn)))
+            content = upright(np.atleast_3d(np.asarray(content)), orientation)
         has_alpha = content.shape[2] in (2, 4)
         brightness = np.nan_to_num((content[..., :-1] if has_alpha else content).max(axis=2).astype(np.float32))
         brightness *= content[..., -1] if has_alpha else 1
