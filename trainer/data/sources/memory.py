@@ -104,6 +104,10 @@ def hash_of(value: Any) -> int:
     return content_id(value if isinstance(value, bytes) else re.sub(r" at 0x\w+", "", repr(value)).encode())
 
 
+def upright_rgb(picture: Image.Image) -> np.ndarray:
+    return upright(np.asarray(to_eight_bit(picture).convert("RGB")), orientation_of(picture))
+
+
 class Rows:
     """Indexed data, whose items are images, (image, label) pairs, or dicts of columns."""
 
@@ -202,10 +206,8 @@ class Rows:
                 picture = checked(row.get(image), place)
                 name = label_text(row.get(label) if label else None, place, classes)
                 cells = table.cells(row) if table else {}
-                if framing.depth and isinstance(picture, np.ndarray):
-                    values = picture
-                elif framing.depth:
-                    values = upright(np.asarray(to_eight_bit(picture).convert("RGB")), orientation_of(picture))
+                if framing.depth:
+                    values = picture if isinstance(picture, np.ndarray) else upright_rgb(picture)
                 else:
                     picture = as_picture(picture, black) if isinstance(picture, np.ndarray) else picture
                     if framing.fit != "patches":
