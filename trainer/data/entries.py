@@ -14,7 +14,7 @@ from trainer.errors import UserError
 from trainer.text import cause, printable
 
 DIM_LEVEL = 16  # 12-bit values in a 16-bit file reach no higher
-RULES = 2
+RULES = 3
 """The version of the rules that find a source's images and classes. Raise it when they would find others."""
 
 
@@ -27,6 +27,11 @@ class Encoded(NamedTuple):
     read: Callable[[], bytes]
     cells: Mapping[str, str] = {}
     """Its row of a table, and its caption, by column."""
+
+    @classmethod
+    def of(cls, name: str, label: str | None, content: bytes, cells: Mapping[str, str]) -> "Encoded":
+        """For one that is in memory already."""
+        return cls(name, label, len(content), lambda: content, cells)
 
 
 class Remark(IntFlag):

@@ -29,17 +29,6 @@ def origins(config: Config) -> dict[str, Origin]:
     return found
 
 
-def held_out_options(origin: Origin) -> DatasetConfig:
-    """The table that labels the training images need not know the held-out ones."""
-    if origin.options.table or origin.options.label_column:
-        try:
-            origin.read()
-        except UserError as error:
-            logger.warning("The held-out images are read without the table, since %s.", str(error).rstrip("."))
-            return origin.options.model_copy(update={"table": None, "label_column": None})
-    return origin.options
-
-
 def prepared(ranks: Ranks, source: str | None, size: tuple[int, int], options: DatasetConfig) -> ImageSet:
     """The main rank prepares. Another node does so too only if it cannot see that cache."""
 

@@ -11,6 +11,7 @@ from trainer.config.run import Config
 from trainer.data.batches import Examples
 from trainer.data.classes import balancing_repeats, members
 from trainer.data.entries import content_id
+from trainer.data.held_out import held_out_options
 from trainer.data.image_list import ImageList, write_list
 from trainer.data.image_set import ImageSet
 from trainer.data.patches import Neighbours
@@ -29,7 +30,7 @@ from trainer.run.conditions import (
     require_columns,
     write_cells,
 )
-from trainer.run.origins import held_out_options, origins, prepared, with_values_of
+from trainer.run.origins import origins, prepared, with_values_of
 from trainer.run.pair_sets import chosen_pairs, recalled_pairs
 from trainer.run.recall import recall
 from trainer.storage.saved_model import Pins
@@ -55,7 +56,7 @@ class RunData:
         if requires_columns:
             require_columns(config, images)
         if origin := origins(with_values_of(images, config)).get("held_out"):
-            origin = replace(origin, options=ranks.from_main(partial(held_out_options, origin)))
+            origin = replace(origin, options=ranks.from_main(partial(held_out_options, origin, images)))
             held_images = prepared(ranks, origin.source, origin.size, origin.options)
         pairs = chosen_pairs(ranks, config, images, held_images, origin) if config.condition.image else []
         usable = (pairs[0][1] >= 0, pairs[1][1] >= 0) if pairs else None

@@ -23,11 +23,12 @@ from xxhash import xxh3_64_intdigest, xxh3_128
 from trainer.config.dataset import DatasetConfig
 from trainer.data.colour import DEEP_MODES, to_eight_bit
 from trainer.data.cutting import at_own_size
-from trainer.data.decode import framed, orientation_of
+from trainer.data.decode import framed
 from trainer.data.entries import Contents, Decoded, Encoded, Prepared, Source, content_id
 from trainer.data.formats import SUFFIX
 from trainer.data.framing import Depth, Framing
 from trainer.data.headers import Header, as_npy, number_type, settled
+from trainer.data.orientation import orientation_of, upright
 from trainer.data.sources.arrays import Extremes, as_array, as_picture, channels_of, checked, is_image, require_several
 from trainer.data.sources.columns import class_names, label_text, require_no_table
 from trainer.data.sources.locate import OFFERS
@@ -101,6 +102,10 @@ def hash_of(value: Any) -> int:
         return hash_of([value.encode(errors="replace"), Path(value).read_bytes()])
     # The default text of an object holds its address.
     return content_id(value if isinstance(value, bytes) else re.sub(r" at 0x\w+", "", repr(value)).encode())
+
+
+def upright_rgb(picture: Image.Image) -> np.ndarray:
+    return upright(np.asarray(to_eight_bit(picture).convert("RGB")), orientation_of(picture))
 
 
 class Rows:
@@ -202,7 +207,7 @@ class Rows:
                 name = label_text(row.get(label) if label else None, place, classes)
                 cells = table.cells(row) if table else {}
                 if framing.depth:
-                    values = picture if isinstance(picture, np.ndarray) else to_eight_bit(picture).convert("RGB")
+                    values = picture if isinstance(picture, np.ndarray) else upright_rgb(picture)
                 else:
                     picture = as_picture(picture, black) if isinstance(picture, np.ndarray) else picture
                     if framing.fit != "patches":
@@ -210,8 +215,7 @@ class Rows:
                         yield Prepared(f"{index:06d}", name, hash_of(picture), decoded, cells)
                         continue
                     values = at_own_size(picture, framing)[0]
-                content = as_npy(np.asarray(values))
-                yield Encoded(f"{index:06d}", name, len(content), partial(bytes, content), cells)
+                yield Encoded.of(f"{index:06d}", name, as_npy(values), cells)
 
         return Contents(len(self.hashes), entries(), notes, framing)
 

@@ -20,6 +20,7 @@ from trainer.data.sources.splits import kind_of
 from trainer.data.sources.table_files import FILE_COLUMNS, METADATA, rows_of
 from trainer.data.sources.walk import File, file_stamp, folder_of, folders_above
 from trainer.errors import UserError
+from trainer.files import expanded
 from trainer.text import composed, listed, printable, without_secrets
 
 ELSEWHERE = re.compile(r"/|~|\w+:/")  # the start of a path on another machine
@@ -27,7 +28,7 @@ MOST_TABLES_TRIED = 32
 
 
 def table_on_disk(options: DatasetConfig) -> Path | None:
-    return path if options.table and (path := Path(options.table).expanduser()).is_file() else None
+    return path if options.table and (path := expanded(options.table)).is_file() else None
 
 
 def table_stamp(options: DatasetConfig) -> str:
@@ -161,10 +162,12 @@ class Metadata:
         if row := self.rows.get(name):
             return 0, row
         above = folders_above(name)
-        for fit, (kind, path) in enumerate([(0, name), (0, SUFFIX.sub("", name)), (1, loosely(name))], 1):
-            for depth in reversed(range(len(above))):
-                for start in above[depth:] if (endings := self.endings.get(above[depth])) else ():
-                    if endings and (row := endings[kind].get(path[len(start) :])):
+        scopes = [(depth, self.endings[folder]) for depth, folder in enumerate(above) if folder in self.endings]
+        spellings = [(name, False), (SUFFIX.sub("", name), False), (loosely(name), True)]
+        for fit, (path, is_loose) in enumerate(spellings, 1):
+            for depth, (exact, loose) in reversed(scopes):  # the nearest table first
+                for start in above[depth:]:
+                    if row := (loose if is_loose else exact).get(path[len(start) :]):
                         return 2 * fit - (start == above[depth]), row
         return None
 
