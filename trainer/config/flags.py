@@ -3,6 +3,7 @@
 import argparse
 import difflib
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import ValidationError
@@ -30,6 +31,11 @@ def fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fiel
             yield prefix + name, field
 
 
+@cache
+def option_names(section: type[Section]) -> frozenset[str]:
+    return frozenset(name for name, _ in fields(section))
+
+
 def marked(section: type[Section], *marks: Mark) -> tuple[str, ...]:
     """The options that carry any of these marks."""
     return tuple(
@@ -41,7 +47,7 @@ def marked(section: type[Section], *marks: Mark) -> tuple[str, ...]:
 
 def flatten(nested: Mapping[Any, Any], section: type[Section]) -> Options:
     """Dotted names from nested or dotted keys, spelled with dashes or underscores. An unknown key is an error."""
-    known = dict(fields(section))
+    known = option_names(section)
     flat: Options = {}
     for key, value in nested.items():
         name = str(key).strip().replace("-", "_").lower()

@@ -10,7 +10,6 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 from accelerate import Accelerator, DDPCommunicationHookType, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, GradientState, PartialState
-from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from trainer import hardware
 from trainer.config.run import Config
@@ -38,10 +37,17 @@ def own_accelerate_state() -> Iterator[None]:
             state.update(content)
 
 
+def is_torchs_own(folder: str) -> bool:
+    """Its compiler fills the variable in by itself. That takes seconds to import, which an eager run can save."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    return folder == default_cache_dir()
+
+
 def own_compiler_cache() -> AbstractContextManager[None]:
     """Unlike torch's own in /tmp, it outlives a requeue. Nodes that shared one would write the same files at once."""
     folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    if folder in (None, default_cache_dir()):  # torch fills the variable in by itself
+    if folder is None or is_torchs_own(folder):
         # Cloned machines and containers can share a host name.
         node = os.environ.get("SLURMD_NODENAME") or f"{socket.gethostname()}-{os.environ.get('GROUP_RANK', 0)}"
         folder = str(cache_folder("compiled") / re.sub(r"[^\w-]", "_", f"node-{node}"))
