@@ -11,7 +11,7 @@ from typing import Any
 TEMPORARY_PREFIX = r"\.[0-9a-f]{8}-"  # of the file that `replacing` yields
 
 
-def expanded(path: str) -> Path:
+def expanded(path: str | os.PathLike[str]) -> Path:
     """With `~` as the home folder. `Path.expanduser` would raise on a slip such as `~photos`, which names no user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 

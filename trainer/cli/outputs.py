@@ -7,11 +7,12 @@ that a large data set is walked only if an output exists already.
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from os.path import expanduser, realpath
+from os.path import realpath
 from pathlib import Path
 
 from trainer.cli.arguments import PICTURE_SUFFIXES
 from trainer.errors import UserError
+from trainer.files import expanded
 from trainer.storage.saved_model import SavedModel
 from trainer.text import HUB_ID
 
@@ -57,7 +58,7 @@ def local_paths(source: object) -> Iterator[Path]:
     """The path that an option names, or for a Hub id its downloaded snapshots."""
     if not isinstance(source, str) or not source:
         return
-    if inode(path := Path(expanduser(source))):  # noqa: PTH111
+    if inode(path := expanded(source)):
         yield path
     elif re.fullmatch(HUB_ID, source):
         from huggingface_hub.constants import HF_HUB_CACHE

@@ -3,10 +3,10 @@
 import argparse
 import logging
 import shlex
-from pathlib import Path
 
 from trainer.config.flags import add_flags, flag, given_flags, read_flags
 from trainer.config.model import SamplingConfig
+from trainer.files import expanded
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     model = open_model(arguments.source)
     if changes := given_flags(arguments, SamplingConfig):
-        folder, before = Path(arguments.source).expanduser(), model.config.sampling
+        folder, before = expanded(arguments.source), model.config.sampling
         save_sampling(model, folder, changes)
         model, source = open_model(arguments.source), shlex.quote(arguments.source)
         if not model.run:

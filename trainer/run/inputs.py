@@ -15,6 +15,7 @@ from trainer.config.run import PATH_OPTIONS, Config
 from trainer.data.sources.hub import commit_of
 from trainer.errors import UserError
 from trainer.extras import import_diffusers
+from trainer.files import expanded
 from trainer.models.codecs import Codec
 from trainer.models.registry import Constructor, NetworkType
 from trainer.planning.sizing import check_network
@@ -114,7 +115,7 @@ def with_faithful_sampling(config: Config, given: Options) -> Config:
 def with_stored_paths(config: Config, stored: Config) -> Config:
     """A relative path is made absolute only while it exists. Once it is gone, it is still the one that the run has."""
     given, before = config.options(), stored.options()
-    paths = {name: Path(given[name]).expanduser() for name in PATH_OPTIONS if isinstance(given[name], str)}
+    paths = {name: expanded(given[name]) for name in PATH_OPTIONS if isinstance(given[name], str)}
     return config.updated({name: before[name] for name in paths if os.path.abspath(paths[name]) == before[name]})  # noqa: PTH100
 
 

@@ -18,6 +18,7 @@ from trainer.data.sources.own_output import without_own_output
 from trainer.data.sources.survey import Survey
 from trainer.data.sources.walk import Tree, walk_folder
 from trainer.errors import UserError
+from trainer.files import expanded
 from trainer.text import listed
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class Input(NamedTuple):
 
 def inputs_in(given: Given, noun: str) -> list[Input]:
     if isinstance(given, str | os.PathLike):
-        path = Path(given).expanduser()
+        path = expanded(given)
         if not (os.fspath(given) and path.exists()):
             raise UserError(f"the {noun} {os.fspath(given) or repr('')} does not exist")
         if path.is_dir():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trainer.data.sources.hub import latest_commit
 from trainer.errors import UserError
+from trainer.files import expanded
 from trainer.text import HUB_ID, cause
 
 DATA_ONLY = ["*.json", "*.safetensors"]
@@ -13,7 +14,7 @@ DATA_ONLY = ["*.json", "*.safetensors"]
 
 def fetch(source: str, commit: str | None = None) -> tuple[Path, str | None]:
     """The folder, and its commit if it is from the Hub, which gives only configs and safetensors: no code or pickle."""
-    path = Path(source).expanduser()
+    path = expanded(source)
     if path.is_dir():
         return path, None
     if path.exists() or not re.fullmatch(HUB_ID, source) or path.parent.is_dir():
