@@ -16,7 +16,9 @@ def own_scores(model: SavedModel) -> list[Row]:
 
 
 def history_of(model: SavedModel) -> CopyHistory | None:
-    return model.run and CopyHistory.of(model.run, model.untuned or model.config.sampling, bool(model.classes))
+    if not model.run:
+        return None
+    return CopyHistory.of(model.run, model.untuned or model.config.sampling, bool(model.classes))
 
 
 @dataclass(frozen=True)
