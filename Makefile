@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-slurm test-install lint peers
+.PHONY: demo test test-slow test-slurm test-install lint peers
 
 demo: .venv/installed
 	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no trainer/train.py
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 test-slurm: .venv/installed-dev
 	$(BIN)/pytest -m slurm tests/launch

@@ -116,6 +116,7 @@ def workplace(tmp_path_factory):
     [page for page in PAGES if any(COMMAND.search(text) or kind == "python" for kind, text in blocks(page))],
     ids=lambda page: page.stem,
 )
+@pytest.mark.slow
 def test_the_commands_of_a_page_run(page, workplace, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(workplace, tmp_path / "workplace"))
     names = {}

@@ -224,6 +224,7 @@ def test_fine_tuning_at_another_size_fits_the_process_to_the_new_data(trained, t
     assert "--model.autoencoder" in refusal("train", *on_latents)
 
 
+@pytest.mark.slow
 def test_two_ranks_encode_the_latents_that_the_autoencoder_gives(shapes, tmp_path, autoencoder, monkeypatch):
     network = f"--model.autoencoder {autoencoder} --model.widths 8"
     one = train(shapes, tmp_path / "one", network=network)

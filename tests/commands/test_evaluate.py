@@ -63,6 +63,7 @@ def test_features_cached_at_one_size_are_not_used_at_another(shapes, tiny_dinov2
     assert after_another_size == evaluate(*arguments, "--size", 16)
 
 
+@pytest.mark.slow
 def test_real_images_score_better_than_blurred_noisy_and_one_sided_sets(tmp_path, evaluate):
     """With the real DINOv2, from the Hub."""
     random = np.random.default_rng(0)
@@ -115,6 +116,7 @@ def test_weights_that_hold_code_or_another_network_are_refused(run, tmp_path):
     assert "cannot load DINOv2" in refusal("evaluate", run, "--weights", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_model_that_memorised_a_dozen_images_is_caught(tmp_path, evaluate, capsys):
     random, run = np.random.default_rng(0), tmp_path / "run"
     (tmp_path / "data").mkdir()

@@ -12,6 +12,7 @@ from trainer.diffusion.samplers import SAMPLERS
 from trainer.storage.opening import open_model
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_its_images_and_their_classes(tmp_path):
     data, run = write_shapes(tmp_path / "data", 200), tmp_path / "run"
     more = "--steps 400 --eval.every 20 --eval.count 10 --sampling.steps 10 --preview.final 8 --optimizer.lr 6e-3"

@@ -65,6 +65,7 @@ def test_the_self_test_passes_on_two_ranks_and_measures_them(shapes, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_self_test_fails_when_ranks_drift_apart(shapes, tmp_path):
     command = launch_command(2, *options(shapes, tmp_path / "run", "--self-test", *faulty("drift", 3, rank=1)))
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)

@@ -19,6 +19,7 @@ from trainer.sampling.onnx_export.recurrence import recurrence_of
 from trainer.storage.export import write_export
 from trainer.storage.opening import open_model
 
+pytestmark = pytest.mark.slow
 WITHOUT_TORCH = """
 import os, pickle, runpy, sys
 sys.modules["torch"] = sys.modules["trainer"] = None

@@ -43,6 +43,7 @@ def test_two_ranks_in_two_passes_train_as_one(described, everything, whole, tmp_
     assert losses(tmp_path) == pytest.approx(losses(whole), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_step_is_fit_for_a_gpu(described, everything, whole, tmp_path, monkeypatch):
     with replaying():
         assert_same_end(train(described / "photos", tmp_path / "replayed", *everything), whole)

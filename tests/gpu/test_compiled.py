@@ -17,6 +17,7 @@ from tests.support.runs import assert_same_end, launch_command, losses, options,
 from tests.support.warm import forked
 from trainer.storage.checkpoint import newest_good
 
+pytestmark = pytest.mark.slow
 ONE_LEVEL = "--model.widths 128 --model.depth 1 --model.attended 0"  # over 1 MB, so that DDP cuts its graph
 
 

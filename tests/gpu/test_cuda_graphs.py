@@ -15,6 +15,8 @@ from trainer.config.precedence import new_config
 from trainer.run.building import replays
 from trainer.storage.checkpoint import newest_good
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_replayed_run_and_its_resume_give_the_eager_bits(shapes, trained, tmp_path):
     with replaying():

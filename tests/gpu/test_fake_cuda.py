@@ -10,6 +10,7 @@ from tests.support.runs import imago
 from trainer.config.precedence import RECIPES
 from trainer.training.optimizer import MuonAdamW
 
+pytestmark = pytest.mark.slow
 # Waits and eager operators do not depend on a network's size.
 SMALL = "--size 16 --batch 8 --model.depth 1 --checkpoint.epochs 0 --preview.trajectory 2"
 

@@ -9,6 +9,7 @@ from tests.support.runs import assert_same_end, losses, metrics, rewind, train
 from trainer.storage.checkpoint import newest_good
 from trainer.training.loss_scale import LossScale
 
+pytestmark = pytest.mark.slow
 STEPS = "--steps", 36, "--log.every", 1, "--checkpoint.every", 10, "--checkpoint.keep", 9
 
 

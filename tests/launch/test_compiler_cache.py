@@ -1,6 +1,8 @@
 import os
 import sys
 
+import pytest
+
 from tests.support.runs import completed, imago, train
 
 FIT = """
@@ -13,6 +15,7 @@ print("changed:", [name for name, _ in before.items() ^ os.environ.items() if no
 REPORTING = "--model.target tests.support.networks:Reporting"
 
 
+@pytest.mark.slow
 def test_fit_compiles_into_the_nodes_own_cache_and_leaves_the_environment(shapes, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("IMAGO_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("SLURMD_NODENAME", "gpu07.site")

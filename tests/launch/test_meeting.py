@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.runs import free_port, launch_command, options, started, status, wait_until
 
+pytestmark = pytest.mark.slow
 SCRIPT = """
 import os, sys, time
 from datetime import timedelta

@@ -220,6 +220,7 @@ def test_a_bad_argument_gets_one_message_and_leaves_no_run(shapes, tmp_path, arg
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_script_fits_twice_on_two_ranks_as_one_rank_would(shapes, tmp_path):
     (tmp_path / "script.py").write_text(
         f"""import sys
@@ -263,6 +264,7 @@ def test_the_callers_own_accelerator_and_grad_mode_neither_reach_the_run_nor_cha
     assert_same_end(tmp_path / "run", trained)
 
 
+@pytest.mark.slow
 def test_a_callback_that_samples_on_one_rank_does_not_hang_a_stop(shapes, tmp_path):
     (tmp_path / "script.py").write_text(
         f"""import sys, time

@@ -219,6 +219,7 @@ def test_a_held_out_source_can_go_but_not_be_swapped(data, cache, tmp_path):
     assert status(run)["state"] == "finished" and len(in_use(run).held_out) == 0
 
 
+@pytest.mark.slow
 def test_nodes_with_caches_of_their_own_supply_each_other(run, data, cache, shapes, tmp_path):
     """Each node's cache lacks one image that the other's has, and the source is gone."""
     whole = shutil.copytree(run, tmp_path / "whole")

@@ -2,6 +2,8 @@ import pytest
 
 from benchmarks.faults import campaign
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_killed_runs_end_on_the_undisturbed_runs_bits(tmp_path, ranks):

@@ -33,6 +33,7 @@ from tests.support.runs import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
 LONG = "--steps", 100, "--log.every", 1, "--checkpoint.every", 50
 
 

@@ -32,6 +32,7 @@ from tests.support.runs import (
 from tests.support.wandb_server import API_KEY, WandbServer, as_dict, read_records
 from tests.support.warm import forked
 
+pytestmark = pytest.mark.slow
 OFFLINE = "--wandb.mode", "offline"
 LONG = "--steps", 150, "--checkpoint.every", 20, "--preview.every", 30
 
