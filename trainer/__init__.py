@@ -27,6 +27,10 @@ def _fit_on_windows(*arguments: Any, **options: Any) -> NoReturn:
     raise UserError(NOT_ON_WINDOWS)
 
 
+def __dir__() -> list[str]:
+    return __all__  # so that a notebook completes the names that are imported on first use
+
+
 def __getattr__(name: str) -> Any:
     if name == "fit" and platform.system() == "Windows":  # where the real one cannot even be imported
         return _fit_on_windows

@@ -43,8 +43,19 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message} (see `{self.prog} --help`)")
 
 
+class Version(argparse.Action):
+    """argparse's own would have every command look the version up."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        from importlib.metadata import version
+
+        print(f"imago {version('imago-diffusion')}")
+        parser.exit()
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser(prog="imago", description="Train image diffusion models.", allow_abbrev=False)
+    parser.add_argument("--version", action=Version, nargs=0, help="Show the version.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

@@ -100,7 +100,7 @@ def run(arguments: argparse.Namespace) -> None:
         inputs = chain(given, model_inputs(arguments.source, model), data_files(arguments.data))
         check_outputs([*(out / name for name in names if out), *named], inputs, arguments.overwrite, out)
         count = draw_walk(request, arguments) if arguments.interpolate else draw(request, arguments, out)
-    written = [f"{counted(count, 'image')} and their {METADATA} to {out}"] if out else []
+    written = [f"{counted(count, 'image')} and {METADATA} to {out}"] if out else []
     logger.info("Wrote %s", ", ".join([*written, *map(str, named)]))
     if model.config.dataset.range and arguments.format == "png" and not arguments.interpolate:
         logger.warning("These are 8-bit previews. --format tiff or npy gives the values in the data's own units.")

@@ -49,13 +49,13 @@ class DatasetConfig(Section):
     """LOW,HIGH of the values, or a pair for each channel. By default the data's own, except for 8-bit pictures."""
     dtype: Literal["uint8", "uint16", "int16", "int32", "float32"] | None = None
     """Number type of samples in TIFF or npy; by default the data's own. `uint8` reduces deep images to pictures."""
-    fit: Literal["crop", "pad", "squash", "patches"] = "crop"
+    fit: Annotated[Literal["crop", "pad", "squash", "patches"], Mark.INHERITED] = "crop"
     """How an image of another shape is brought to the size. `patches` takes random crops, and resizes nothing."""
     resample: Literal["lanczos", "bicubic", "bilinear", "box", "nearest"] = "lanczos"
     """Resizing filter. `nearest` makes no new colours, and `box` averages whole pixels: both keep pixel art exact."""
     background: Annotated[str, AfterValidator(_known_colour)] = "white"
     """Colour under transparency and in padding: a CSS name or #rrggbb."""
-    flip: bool = True
+    flip: Annotated[bool, Mark.INHERITED] = True
     """Train on mirrored images too. Turn it off for text and digits."""
     balance: bool = False
     """Show the images of rare classes more often, so that every class is trained about equally."""

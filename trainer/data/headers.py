@@ -109,6 +109,7 @@ def settled(framing: Framing, headers: Sequence[Header], options: "DatasetConfig
     channels = options.channels or depth.bands
     if depth.bands not in (1, channels) and (depth.bands, channels) != (3, 1):
         raise UserError(
-            f"the images have {counted(depth.bands, 'channel')}, but --dataset.channels, or the model, has {channels}"
+            f"the images have {counted(depth.bands, 'channel')}, but {channels} are needed, "
+            "by --dataset.channels, the autoencoder or a trained model"
         )
     return replace(framing, channels=channels, depth=depth)

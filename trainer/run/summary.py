@@ -29,6 +29,7 @@ def summary(trainer: Trainer, inputs: Inputs) -> dict[str, str]:
         "Data": f"{source}: {images}" + (f", {classes} classes" if classes else ""),
         **data_facts(data, plan),
         "Model": f"{plan.model.kind}, {parameters:,} parameters, {plan.diffusion.process} process",
+        **({"Init": Path(plan.init).name} if plan.init else {}),
         "Training": f"{plan.recipe} recipe, {budget} at batch {plan.batch}",
     }
 

@@ -82,6 +82,11 @@ class Pipeline:
     steering: Steering = field(default_factory=Steering)
     averages: Averages = field(default_factory=Averages, repr=False)
 
+    def __repr__(self) -> str:
+        """A notebook shows this after `fit`, where the dataclass's own would list every layer."""
+        height, width = self.config.image_size
+        return f"<Imago model of {height}x{width} images, from {self.origin or 'a run in training'}>"
+
     @property
     def device(self) -> torch.device:
         return next(self.denoiser.parameters()).device
@@ -133,7 +138,7 @@ class Pipeline:
 
     def pixels(
         self,
-        indices: Sequence[int],
+        indices: Sequence[int] | int,
         seed: int = 0,
         label: Labels = None,
         *,
@@ -143,7 +148,8 @@ class Pipeline:
         tile: bool = False,
         **sampling: Any,
     ) -> np.ndarray:
-        """The samples with these indices, (N, H, W, C): bytes, or values in the units of data that kept its depth."""
+        """The first N samples, or those with these indices, (N, H, W, C): bytes, or values in deep data's units."""
+        indices = range(indices) if isinstance(indices, int) else indices
         options, edit = self.config.dataset, Edit.of(self.config, input, mask, strength, tile)
         if not (edit and len(indices)):
             return in_own_units(self.levels(indices, seed, label, **sampling), options.range, options.dtype)
