@@ -98,6 +98,16 @@ def test_imagos_own_output_is_left_out_unless_it_is_all_there_is(tmp_path, files
     assert labels_by_shade(load(write(tmp_path, files))) == expected
 
 
+@pytest.mark.parametrize(("photos", "samples"), [(3, 2), (4, 1), (4, 6)])
+def test_samples_that_are_copied_in_with_their_table_cost_no_photo_its_place_or_label(tmp_path, photos, samples):
+    real = in_folders(*["cat"] * photos, "dog")
+    drawn = {f"cat/{index:05d}.png": 20 + index for index in range(samples)}
+    table = "file_name,label,seed,index\n" + "".join(f"{name[4:]},cat,0,0\n" for name in drawn)
+    images = load(write(tmp_path, real | drawn | {"cat/metadata.csv": table}))
+    assert labels_by_shade(images) == {level: name[:3] for name, level in real.items()}
+    assert any("remove their metadata.csv" in note for note in images.notes)
+
+
 @pytest.mark.parametrize("labels, expected", [([2, 0], {1: "2", 2: "0"}), (None, {1: None, 2: None})])
 def test_a_stylegan_zip_is_labelled_by_its_json(tmp_path, labels, expected):
     files = {"00000/img00000000.png": 1, "00001/img00001000.png": 2}

@@ -11,6 +11,8 @@ CONFIDENCE_Z = 1.96
 
 
 def percent(share: float) -> str:
+    if share < COPY_LIMIT <= round(share, 3):  # or it would read as the limit itself
+        return f"{share:.2%}"
     return f"{share:.1%}" if 0 < share < 0.095 else f"{share:.0%}"
 
 
