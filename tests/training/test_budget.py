@@ -31,6 +31,7 @@ def rates(run):
 
 
 @pytest.mark.parametrize(("share", "slowdown"), [(0.3, 3), (0.7, 2), (0.7, 0.5), (0.9, 2)])
+@pytest.mark.slow
 def test_minutes_are_kept_when_the_speed_changes(shapes, tmp_path, clock, share, slowdown):
     clock.step_seconds = lambda: 0.3 * (slowdown if clock.now > 60 * share else 1)
     unwatched = "--eval.count", 0, "--preview.final", 0  # these take no time on this clock

@@ -56,6 +56,7 @@ def evaluated(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_the_copying_class_is_named_and_the_default_checkpoint_is_clear_of_it(copier, tmp_path, capsys):
     run = shutil.copytree(copier, tmp_path / "run")
     newest, default = (evaluated(capsys, run, "--seed", 3, *more) for more in (["--newest"], []))
@@ -123,6 +124,7 @@ def test_no_copies_searches_the_images_that_are_named(trained, tmp_path, capsys)
     assert min(int(row["index"]) for row in csv.DictReader((tmp_path / "new/metadata.csv").open())) > 8
 
 
+@pytest.mark.slow
 def test_a_rare_class_that_is_copied_raises_the_protection_but_ends_no_run(imbalanced, tmp_path, clock, capsys):
     common = "train", *SMALL.split(), *EAGER.split(), "--data", imbalanced
     imago(*common, "--out", tmp_path / "timed", "--minutes", 1.8)

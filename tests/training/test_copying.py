@@ -12,6 +12,7 @@ from tests.support.runs import assert_same_end, imago, metrics, rewind, saved_st
 from trainer.storage.copy_history import CopyHistory, records_of
 from trainer.storage.run_folder import RunFolder
 
+pytestmark = pytest.mark.slow
 SMALL = "--size 4 --batch 16 --model.widths 64 --precision fp32 --sampling.steps 6 --wandb.mode disabled"
 EAGER = "--optimizer.lr 0.02 --dataset.flip off"
 UNPROTECTED = "--model.dropout", 0, "--diffusion.augment", 0
