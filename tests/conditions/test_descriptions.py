@@ -75,6 +75,7 @@ def test_a_doubtful_column_is_refused(cells, cause):
         values_of("x", cells)
 
 
+@pytest.mark.slow
 def test_samples_have_the_attribute_that_is_set_and_the_rest_as_the_data_does(by_columns):
     assert not by_columns.classes  # the colour says the same
     for colour, share in (("red", 1), ("blue", 0)):
@@ -105,6 +106,7 @@ def test_what_a_model_does_not_take_gets_one_line(by_columns):
             by_columns.sample(**asked)
 
 
+@pytest.mark.slow
 def test_samples_follow_their_prompts_and_an_export_carries_a_local_encoder(by_text, encoder, tmp_path):
     model, prompts = trainer.load(by_text, precision="fp32"), ["a red disc", "a small blue square"]
     pixels = model.pixels(range(32), prompt=prompts)

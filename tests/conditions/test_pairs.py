@@ -54,6 +54,7 @@ def test_both_halves_get_the_same_crop_flip_and_augmentation(described, tmp_path
     torch.testing.assert_close(given, -clean, atol=0.03, rtol=0)
 
 
+@pytest.mark.slow
 def test_pairs_come_from_a_column_a_cell_a_subfolder_or_an_array(described, tmp_path):
     import datasets
 
@@ -256,6 +257,7 @@ def test_previews_show_held_out_inputs_samples_and_truths_and_stay_here(paired, 
     assert "data:image" not in (tmp_path / "shared.html").read_text()
 
 
+@pytest.mark.slow
 def test_evaluate_scores_held_out_pairs_or_named_ones(paired, tmp_path, capsys):
     def evaluated(*more):
         capsys.readouterr()
@@ -271,6 +273,7 @@ def test_evaluate_scores_held_out_pairs_or_named_ones(paired, tmp_path, capsys):
     assert named["pairs"] == 10 and named["psnr"] > 26
 
 
+@pytest.mark.slow
 def test_overfitting_raises_the_regularisation_and_a_resume_repeats_that(shapes, tmp_path):
     few = tmp_path / "few"
     shutil.copytree(shapes / "disc", few, ignore=lambda _, names: sorted(names)[6:])
@@ -283,6 +286,7 @@ def test_overfitting_raises_the_regularisation_and_a_resume_repeats_that(shapes,
 
 
 @pytest.mark.parametrize("overfits", [False, True])
+@pytest.mark.slow
 def test_harder_held_out_images_are_no_sign_of_overfitting(shapes, tmp_path, overfits):
     few, held = tmp_path / "few", tmp_path / "held"
     shutil.copytree(shapes / "disc", few, ignore=lambda _, names: sorted(names)[6:])

@@ -38,6 +38,7 @@ def test_latents_resume_to_the_same_bits(described, everything, tmp_path, kind, 
     assert_same_end(train(described / "photos", resumed, *more, network=network), whole)
 
 
+@pytest.mark.slow
 def test_two_ranks_in_two_passes_train_as_one(described, everything, whole, tmp_path):
     forked(launch_command(2, *options(described / "photos", tmp_path, *everything, "--accumulate", 2)))
     assert losses(tmp_path) == pytest.approx(losses(whole), rel=1e-4)

@@ -12,6 +12,7 @@ import trainer
 from tests.support.apple_gpu import AppleGpu
 from tests.support.runs import ROOT, completed, imago, launch_command, losses, options, refusal, rewind, status, train
 
+pytestmark = pytest.mark.slow
 AS_A_MAC = """
 import os, platform, psutil, sys, torch
 del os.sched_getaffinity, psutil.Process.cpu_affinity

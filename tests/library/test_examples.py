@@ -56,6 +56,7 @@ def test_the_network_from_python_and_from_the_command(run_example, shapes, tmp_p
     assert (model.widths, model.depth, model.dropout) == ((48,), 3, "auto")
 
 
+@pytest.mark.slow
 def test_the_notebook_in_a_real_kernel_shows_a_bar_and_its_samples(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("WANDB_MODE", "disabled")

@@ -44,6 +44,7 @@ def test_minutes_are_kept_when_the_speed_changes(shapes, tmp_path, clock, share,
     assert falling[-1] < 0.1 * falling[0]
 
 
+@pytest.mark.slow
 def test_minutes_count_over_all_launches(shapes, tmp_path, clock):
     def step_seconds():
         if 20 < clock.now <= 20.5:

@@ -32,6 +32,7 @@ def distance(first, second):
 
 
 @pytest.mark.parametrize("length", [0.035, 0.07])
+@pytest.mark.slow
 def test_a_synthesized_average_is_near_one_that_was_tracked_at_that_length(runs, length):
     ours, theirs = (open_model(str(run)) for run in runs)
     assert distance(ours.tracked[0], theirs.tracked[0]) == 0

@@ -58,6 +58,7 @@ def test_it_changes_the_samples_and_not_the_training(shapes, guided, tmp_path):
 
 
 @pytest.mark.parametrize(("size", "sigma_min"), [(8, 0.1), (8, 0.005), (64, 0.1), (256, 0.1)])
+@pytest.mark.slow
 def test_a_default_sample_takes_no_more_than_24_network_calls(shapes, tmp_path, size, sigma_min):
     quick = {"preview": {"final": 0}, "eval": {"count": 0}, "wandb": {"mode": "disabled"}, "dataset": {"labels": False}}
     model = trainer.fit(shapes, size=size, steps=1, batch=1, model={"widths": [8]}, out=tmp_path, **quick)
@@ -76,6 +77,7 @@ def test_it_travels_in_an_export_and_into_a_fine_tune(shapes, guided, tmp_path):
     torch.testing.assert_close(tuned.guide, open_model(str(guided)).guide, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_and_outlasts_being_turned_off(shapes, guided, tmp_path):
     resumed, paused = (rewind(shutil.copytree(guided, tmp_path / name), 27) for name in ("resumed", "paused"))
     assert_same_end(train(shapes, resumed, *LONG), guided)

@@ -14,6 +14,7 @@ def test_tensorboard_shows_a_restarted_run_once(shapes, tmp_path):
     assert events.Images("samples")[-1].step == 12
 
 
+@pytest.mark.slow
 def test_mlflow_gets_one_run_for_all_launches(shapes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")

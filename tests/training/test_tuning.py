@@ -138,6 +138,7 @@ def test_the_ema_length_is_left_out_before_the_other_options(trained):
     assert list(dict.fromkeys(found)) == [(0, 0), (3, 256), (4, 256), (4, 512), (4, 1024)]
 
 
+@pytest.mark.slow
 def test_it_is_repeated_after_a_kill_and_gives_way_to_the_user(shapes, tmp_path, decisive):
     run = train(shapes, tmp_path / "run")
     assert_same_end(train(shapes, rewind(shutil.copytree(run, tmp_path / "killed"), 8)), run)
