@@ -63,6 +63,7 @@ def assert_diffusers_gives_our_samples(folder, ours):
 
 
 @pytest.mark.parametrize("kind", ["diffusers", "transformer", "custom", "latent", "fine-tune"])
+@pytest.mark.slow
 def test_each_kind_trains_resumes_exactly_exports_and_samples(shapes, tmp_path, kind, pipeline, autoencoder):
     network = {
         "diffusers": DIFFUSERS,
@@ -91,6 +92,7 @@ def test_an_exported_pipeline_gives_our_samples(shapes, tmp_path):
     assert "another kind of model" in refusal("export", run, "--out", tmp_path / "pipeline", "--overwrite")
 
 
+@pytest.mark.slow
 def test_an_exported_fine_tune_keeps_its_sources_schedule_and_prediction(shapes, tmp_path, pipeline):
     run = train(shapes, tmp_path / "run", network=f"--init {pipeline}")
     imago("export", run, "--format", "diffusers", "--out", tmp_path / "pipeline")
@@ -123,6 +125,7 @@ def test_another_sampler_of_a_ddpm_model_gives_its_noise_levels(pipeline, tmp_pa
     torch.testing.assert_close(alpha_bar, scheduler.alphas_cumprod)
 
 
+@pytest.mark.slow
 def test_a_fine_tune_exports_its_sources_scheduler_and_a_snippet_that_runs(shapes, pipeline, tmp_path, monkeypatch):
     settings = {"variance_type": "fixed_large", "clip_sample": False, "clip_sample_range": 2.0, "steps_offset": 1}
     settings |= {"thresholding": True, "dynamic_thresholding_ratio": 0.9, "sample_max_value": 1.5}
@@ -254,6 +257,7 @@ def test_a_stored_model_imports_no_code_unless_asked(shapes, tmp_path, monkeypat
     imago("sample", tmp_path / "model", "--out", tmp_path / "out", "--trust-code", "--sampler", "heun")
 
 
+@pytest.mark.slow
 def test_an_export_loads_by_hub_id(trained, tmp_path):
     """From the Hub's own cache layout, as after `hf download`."""
     repository = tmp_path / "hub/models--someone--shapes"

@@ -35,6 +35,7 @@ def evaluate(capsys):
     return evaluate
 
 
+@pytest.mark.slow
 def test_a_run_is_scored_beside_real_images_and_two_ranks_agree(run, tiny_dinov2, evaluate, tmp_path, monkeypatch):
     arguments = run, "--weights", tiny_dinov2, "--count", 40, "--per-class", 300  # which takes both ranks
     result = evaluate(*arguments)

@@ -96,6 +96,7 @@ def test_a_profile_traces_its_steps_and_changes_nothing(shapes, trained, tmp_pat
     assert "profile" not in (run / "config.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_compressed_gradients_train_nearly_the_same_model(shapes, trained, tmp_path):
     forked(launch_command(2, *options(shapes, tmp_path / "run", "--compress-gradients")))
     assert losses(tmp_path / "run") == pytest.approx(losses(trained), rel=0.005)

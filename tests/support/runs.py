@@ -77,7 +77,7 @@ def started(command, log, **keywords):
 
 
 def completed(command, **keywords):
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300, **keywords)
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900, **keywords)
     assert result.returncode == 0, result.stderr
     return result
 

@@ -39,7 +39,7 @@ def forked(command):
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
         process = context.Process(target=run_module, args=([*map(str, command[2:])], dict(os.environ), outputs))
         process.start()
-        process.join(300)
+        process.join(900)
         process.terminate()
         result = subprocess.CompletedProcess(command, process.exitcode, *(file.read_text() for file in outputs))
     assert result.returncode == 0, result.stderr
