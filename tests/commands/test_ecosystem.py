@@ -29,6 +29,7 @@ from tests.support.warm import forked
 from trainer.models.codecs import Autoencoder
 from trainer.storage.opening import open_model
 
+pytestmark = pytest.mark.slow
 DIFFUSERS = '--recipe diffusers --model.widths 8,8 --model.options {"norm_num_groups":4}'
 CUSTOM = '--model.target examples.tiny_network:Tiny --model.options {"width":8}'
 
@@ -63,7 +64,6 @@ def assert_diffusers_gives_our_samples(folder, ours):
 
 
 @pytest.mark.parametrize("kind", ["diffusers", "transformer", "custom", "latent", "fine-tune"])
-@pytest.mark.slow
 def test_each_kind_trains_resumes_exactly_exports_and_samples(shapes, tmp_path, kind, pipeline, autoencoder):
     network = {
         "diffusers": DIFFUSERS,
@@ -92,7 +92,6 @@ def test_an_exported_pipeline_gives_our_samples(shapes, tmp_path):
     assert "another kind of model" in refusal("export", run, "--out", tmp_path / "pipeline", "--overwrite")
 
 
-@pytest.mark.slow
 def test_an_exported_fine_tune_keeps_its_sources_schedule_and_prediction(shapes, tmp_path, pipeline):
     run = train(shapes, tmp_path / "run", network=f"--init {pipeline}")
     imago("export", run, "--format", "diffusers", "--out", tmp_path / "pipeline")
@@ -125,7 +124,6 @@ def test_another_sampler_of_a_ddpm_model_gives_its_noise_levels(pipeline, tmp_pa
     torch.testing.assert_close(alpha_bar, scheduler.alphas_cumprod)
 
 
-@pytest.mark.slow
 def test_a_fine_tune_exports_its_sources_scheduler_and_a_snippet_that_runs(shapes, pipeline, tmp_path, monkeypatch):
     settings = {"variance_type": "fixed_large", "clip_sample": False, "clip_sample_range": 2.0, "steps_offset": 1}
     settings |= {"thresholding": True, "dynamic_thresholding_ratio": 0.9, "sample_max_value": 1.5}
@@ -227,7 +225,6 @@ def test_fine_tuning_at_another_size_fits_the_process_to_the_new_data(trained, t
     assert "--model.autoencoder" in refusal("train", *on_latents)
 
 
-@pytest.mark.slow
 def test_two_ranks_encode_the_latents_that_the_autoencoder_gives(shapes, tmp_path, autoencoder, monkeypatch):
     network = f"--model.autoencoder {autoencoder} --model.widths 8"
     one = train(shapes, tmp_path / "one", network=network)
@@ -257,7 +254,6 @@ def test_a_stored_model_imports_no_code_unless_asked(shapes, tmp_path, monkeypat
     imago("sample", tmp_path / "model", "--out", tmp_path / "out", "--trust-code", "--sampler", "heun")
 
 
-@pytest.mark.slow
 def test_an_export_loads_by_hub_id(trained, tmp_path):
     """From the Hub's own cache layout, as after `hf download`."""
     repository = tmp_path / "hub/models--someone--shapes"

@@ -133,6 +133,7 @@ def test_without_data_it_says_so_and_names_the_folder(tmp_path, monkeypatch, cap
 
 
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])
+@pytest.mark.slow
 def test_the_blog_recipe_saves_each_epoch_and_ends_with_its_pictures(shapes, tmp_path, schedule):
     run = tmp_path / "run"
     small = "--size 8 --epochs 3 --model.widths 8,8 --sampling.steps 20 --wandb.mode disabled"

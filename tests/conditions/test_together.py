@@ -15,6 +15,7 @@ from tests.support.replayed import replaying
 from tests.support.runs import NETWORK, assert_same_end, launch_command, losses, options, rewind, train
 from tests.support.warm import forked
 
+pytestmark = pytest.mark.slow
 TRANSFORMER = "--model.kind dit --model.widths 32 --model.depth 1 --model.checkpointing"
 
 
@@ -38,13 +39,11 @@ def test_latents_resume_to_the_same_bits(described, everything, tmp_path, kind, 
     assert_same_end(train(described / "photos", resumed, *more, network=network), whole)
 
 
-@pytest.mark.slow
 def test_two_ranks_in_two_passes_train_as_one(described, everything, whole, tmp_path):
     forked(launch_command(2, *options(described / "photos", tmp_path, *everything, "--accumulate", 2)))
     assert losses(tmp_path) == pytest.approx(losses(whole), rel=1e-4)
 
 
-@pytest.mark.slow
 def test_the_step_is_fit_for_a_gpu(described, everything, whole, tmp_path, monkeypatch):
     with replaying():
         assert_same_end(train(described / "photos", tmp_path / "replayed", *everything), whole)

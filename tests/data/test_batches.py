@@ -41,6 +41,7 @@ def test_epochs_and_seeds_differ_in_order():
 
 @quick
 @given(count=st.integers(1, 40), ranks=st.integers(1, 4), each=st.integers(1, 5), step=st.integers(0, 10**9))
+@pytest.mark.slow
 def test_the_parts_of_a_batch_add_up_to_it(count, ranks, each, step):
     drawn = partial(draws_at, step, numbered(count), ranks * each, seed=1, label_dropout=0.3)
     parts = [drawn(slice(rank * each, (rank + 1) * each)) for rank in range(ranks)]

@@ -172,6 +172,7 @@ def test_losses_without_a_total_are_added_up_and_columns_reach_the_objective(sha
 
 @pytest.mark.parametrize("step", [4, 8])
 @pytest.mark.parametrize("has_row", [True, False])
+@pytest.mark.slow
 def test_a_callbacks_state_resumes_exactly(shapes, tmp_path, step, has_row):
     class Counter(trainer.Callback):
         every, calls = 2, 0

@@ -12,6 +12,8 @@ import pytest
 from tests.support.runs import assert_same_end, imago, metrics, options, refusal, rewind, status, with_budget
 from trainer.training.trainer import Trainer
 
+pytestmark = pytest.mark.slow
+
 
 def timed(shapes, out, minutes, *more):
     imago("train", *with_budget(options(shapes, out, "--checkpoint.every", 0, *more), "--minutes", minutes))
@@ -31,7 +33,6 @@ def rates(run):
 
 
 @pytest.mark.parametrize(("share", "slowdown"), [(0.3, 3), (0.7, 2), (0.7, 0.5), (0.9, 2)])
-@pytest.mark.slow
 def test_minutes_are_kept_when_the_speed_changes(shapes, tmp_path, clock, share, slowdown):
     clock.step_seconds = lambda: 0.3 * (slowdown if clock.now > 60 * share else 1)
     unwatched = "--eval.count", 0, "--preview.final", 0  # these take no time on this clock
@@ -44,7 +45,6 @@ def test_minutes_are_kept_when_the_speed_changes(shapes, tmp_path, clock, share,
     assert falling[-1] < 0.1 * falling[0]
 
 
-@pytest.mark.slow
 def test_minutes_count_over_all_launches(shapes, tmp_path, clock):
     def step_seconds():
         if 20 < clock.now <= 20.5:

@@ -27,6 +27,8 @@ from trainer.ranks import Ranks
 from trainer.run.run_data import RunData
 from trainer.storage.run_folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
@@ -219,7 +221,6 @@ def test_a_held_out_source_can_go_but_not_be_swapped(data, cache, tmp_path):
     assert status(run)["state"] == "finished" and len(in_use(run).held_out) == 0
 
 
-@pytest.mark.slow
 def test_nodes_with_caches_of_their_own_supply_each_other(run, data, cache, shapes, tmp_path):
     """Each node's cache lacks one image that the other's has, and the source is gone."""
     whole = shutil.copytree(run, tmp_path / "whole")
