@@ -11,7 +11,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-slow: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m 'slow and not slurm'
 
 test-slurm: .venv/installed-dev
 	$(BIN)/pytest -m slurm tests/launch
